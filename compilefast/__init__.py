@@ -1,0 +1,20 @@
+"""Make a diffusers pipeline fast with one line: ``pipe = compilefast.compile(pipe)``."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from compilefast.api import compile, explain, restore, stats, warmup
+
+__all__ = ["compile", "explain", "restore", "stats", "warmup"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that reading a result file does not import torch.
+    if name in __all__:
+        return getattr(importlib.import_module("compilefast.api"), name)
+    raise AttributeError(f"module 'compilefast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
