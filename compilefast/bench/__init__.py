@@ -1,0 +1,1 @@
+"""The benchmark harness, run as ``python -m compilefast.bench``."""

@@ -1,0 +1,19 @@
+"""The one error that the harness shows without a traceback."""
+
+from collections.abc import Iterable
+
+
+class BadInput(ValueError):
+    """A mistake in what the user gave. The message names the cause and the valid choices."""
+
+
+def choose(what: str, value: object, choices: Iterable[str]) -> str:
+    """Return the choice that `value` spells, whatever its letter case, and with ``_`` for ``-``."""
+    by_spelling = {spelling(choice): choice for choice in choices}
+    if isinstance(value, str) and spelling(value) in by_spelling:
+        return by_spelling[spelling(value)]
+    raise BadInput(f"unknown {what} {value!r}; valid choices: {', '.join(by_spelling.values())}")
+
+
+def spelling(name: str) -> str:
+    return name.strip().casefold().replace("_", "-")
