@@ -1,0 +1,47 @@
+"""Tensors as kernel arguments.
+
+Kernels move vectors of up to 16 bytes, and take widths and strides as counts of vectors. That proves
+alignment to the compiler without specialising on any of them. An absent operand is passed as a flag and
+a stand-in pointer that is never read, so it costs no compilation either.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def vector_size(x: Tensor, *widths: int) -> int:
+    """Elements in the widest access that divides all of `widths`."""
+    return math.gcd(16 // x.element_size(), *widths)
+
+
+def as_rows(tensor: Tensor | None, vector: int, stand_in: Tensor) -> tuple[Tensor, int]:
+    """The tensor as evenly spaced rows of aligned vectors, copied only if need be, and their stride."""
+    if tensor is None:
+        return stand_in, 0
+    width = stride = tensor.shape[-1]
+    usable = True
+    if not tensor.is_contiguous():
+        tensor = tensor.reshape(-1, width)
+        stride = tensor.stride(0)
+        usable = tensor.stride(1) == 1 and stride % vector == 0
+    if usable and tensor.data_ptr() % (vector * tensor.element_size()) == 0:
+        return tensor, stride // vector
+    return tensor.clone(memory_format=torch.contiguous_format), width // vector
+
+
+def as_dense(tensor: Tensor | None, stand_in: Tensor) -> Tensor:
+    return stand_in if tensor is None else tensor.contiguous()
+
+
+def flags(*conditions: bool) -> list[int]:
+    return [int(condition) for condition in conditions]

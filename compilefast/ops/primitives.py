@@ -1,0 +1,56 @@
+"""Device functions that several kernels share."""
+
+from __future__ import annotations
+
+from compilefast.ops.toolchain import INTERPRETED, gdc_launch_dependents, gdc_wait, jit, tl
+
+
+@jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Wait until the kernel before has finished, then let the next be scheduled.
+
+    No kernel reads even its weights before this, so any kernel may precede it.
+    """
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@jit
+def vector_block(
+    block: tl.tensor, row_vectors: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Row and column, each [BLOCK, 1], of one block of a matrix's vectors taken in order."""
+    start = block.to(tl.int64) * BLOCK
+    first_row = start // row_vectors
+    index = (start - first_row * row_vectors).to(tl.int32) + tl.arange(0, BLOCK)[:, None]
+    return first_row + index // row_vectors, index % row_vectors
+
+
+@jit
+def sigmoid2(x: tl.tensor) -> tl.tensor:
+    """1 / (1 + 2^x), in three instructions."""
+    denominator = 1.0 + tl.exp2(x)
+    if INTERPRETED:
+        result = 1.0 / denominator
+    else:
+        result = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [denominator], tl.float32, is_pure=True, pack=1
+        )
+    return result
+
+
+@jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * sigmoid2(x * -1.4426950408889634)
+
+
+@jit
+def gelu(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """GELU by `erf`, or for 16-bit results as the logistic of an odd quintic, which is within 3e-5 of it."""
+    if EXACT:
+        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    else:
+        square = tl.minimum(x * x, 50.0)  # The quintic turns back beyond this.
+        gate = sigmoid2(x * (-2.3011213 + square * (-0.10677573 + square * 0.0010142631)))
+    return x * gate
