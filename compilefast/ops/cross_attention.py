@@ -186,8 +186,8 @@ def _launch(x: Tensor, weight: Tensor | None, k: Tensor, v: Tensor, heads: int, 
     y = x.new_empty((batch, queries, width))
     dispatch.launch(
         _cross_attention_kernel, (batch * cdiv(queries, tiles.queries) * heads,), x.device,
-        *as_rows(x, vector, y), *as_rows(weight, vector, y), *as_rows(k, vector, y), *as_rows(v, vector, y), y,
-        queries, keys, heads, scale * math.log2(math.e),
+        *as_rows(x, vector, y), *as_rows(weight, vector, y), *as_rows(k, vector, y), *as_rows(v, vector, y),
+        y, queries, keys, heads, scale * math.log2(math.e),
         HEAD=head_size, MAIN=main, REST=rest, DEPTH=0 if weight is None else depth,
         BLOCK_M=tiles.queries, BLOCK_K=tiles.depth, VECTOR=vector,
         num_warps=tiles.warps, num_stages=tiles.stages,

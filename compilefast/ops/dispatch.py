@@ -63,7 +63,7 @@ def why_no_kernels(device: torch.device) -> str | None:
         if major < 8:
             return f"the GPU is too old: compute capability {major}.{minor}, and the kernels need 8.0"
         # The probe takes no memory, so a card that is full for a moment is not written off.
-        launch(_probe_kernel, (1,), device)
+        launch(_probe_kernel, (1,), device, 0)
     except OSError as error:
         return f"Triton cannot use its cache folder (see TRITON_CACHE_DIR) or its compilers: {error}"
     except Exception as error:
@@ -72,7 +72,7 @@ def why_no_kernels(device: torch.device) -> str | None:
 
 
 @jit
-def _probe_kernel(PDL: tl.constexpr) -> None:
+def _probe_kernel(unused: tl.int32, PDL: tl.constexpr) -> None:
     await_inputs(PDL)
 
 

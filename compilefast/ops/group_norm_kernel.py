@@ -13,7 +13,7 @@ fixed order. Steps and operands are chosen at run time, so all of this is one co
 
 from __future__ import annotations
 
-from compilefast.ops.primitives import await_inputs, silu
+from compilefast.ops.primitives import await_inputs, prefetch, silu
 from compilefast.ops.toolchain import jit, tl
 
 
@@ -139,6 +139,10 @@ def group_norm_kernel(
     shifts = shift + image.to(tl.int64) * shift_stride * VECTOR + channel
     means = partials + (image.to(tl.int64) * slabs + slab) * 2 * chunks * GROUPS + group
     image_count = pixels.to(tl.float32) * group_size
+    if (slab + chunk + image == 0) & (measure != 0):
+        prefetch(pre_bias, head_vectors * VECTOR, has_pre_bias)
+        prefetch(weight, row_vectors * VECTOR, has_weight)
+        prefetch(bias, row_vectors * VECTOR, has_bias)
     await_inputs(PDL)
 
     # Each step issues all of its first loads before it uses any. Both merge parts by Chan's formula:

@@ -15,7 +15,7 @@ from torch import Tensor
 from compilefast.ops import dispatch
 from compilefast.ops.bias_residual import bias_residual_reference
 from compilefast.ops.operands import as_dense, as_rows, cdiv, flags, next_power_of_2, vector_size
-from compilefast.ops.primitives import await_inputs
+from compilefast.ops.primitives import await_inputs, prefetch
 from compilefast.ops.toolchain import jit, tl
 
 MAX_WIDTH = 16384
@@ -52,9 +52,13 @@ def _layer_norm_kernel(
     column = tl.broadcast_to(tl.arange(0, PIECE)[None, :], (THREAD_ROWS, PIECE))
     x += row * x_stride * VECTOR
     residual += row * residual_stride * VECTOR
+    if tl.program_id(0) == 0:
+        prefetch(pre_bias, WIDTH, has_pre_bias)
+        prefetch(weight, WIDTH, has_weight)
+        prefetch(bias, WIDTH, has_bias)
     await_inputs(PDL)
 
-    # All loads come before the first store, so that the row costs one trip to memory.
+    # All loads come before the first store, which none of them could be moved across.
     values = ()  # type: tuple[tl.tensor, ...]
     gains = ()  # type: tuple[tl.tensor, ...]
     offsets = ()  # type: tuple[tl.tensor, ...]

@@ -14,7 +14,7 @@ from torch import Tensor
 from compilefast.ops import dispatch
 from compilefast.ops.geglu import geglu
 from compilefast.ops.operands import as_dense, as_rows, cdiv
-from compilefast.ops.primitives import await_inputs, gelu
+from compilefast.ops.primitives import await_inputs, gelu, prefetch
 from compilefast.ops.toolchain import TensorDescriptor, jit, tl
 
 MAX_ROWS = 2**30  # TMA coordinates have 32 bits.
@@ -76,8 +76,10 @@ def _linear_geglu_kernel(
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, JOINT: tl.constexpr, PERSISTENT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(PDL)
     first = tl.program_id(0)
+    if first == 0:
+        prefetch(bias, 2 * WIDTH, has_bias)
+    await_inputs(PDL)
     if PERSISTENT:
         # Flattened, the pipeline fetches the next tile's operands during this tile's epilogue.
         for tile in tl.range(first, row_tiles * tl.cdiv(WIDTH, BLOCK_N), tl.num_programs(0), flatten=True):

@@ -17,6 +17,26 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 @jit
+def prefetch(vector: tl.tensor, size: tl.tensor, present: tl.tensor) -> None:
+    """Start moving up to 32 KB of a parameter to L2, which it has left since the last step.
+
+    L2 is coherent, so unlike a load this may come before `await_inputs`.
+    """
+    if not INTERPRETED:
+        line: tl.constexpr = 1024 // vector.dtype.element_ty.primitive_bitwidth
+        addresses = (vector + tl.minimum(tl.arange(0, 256) * line, size - 1)).to(tl.int64)
+        if present != 0:
+            tl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
+                "=r,l",
+                [addresses],
+                tl.int32,
+                is_pure=False,
+                pack=1,
+            )
+
+
+@jit
 def vector_block(
     block: tl.tensor, row_vectors: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -1,0 +1,1 @@
+"""One micro-benchmark per op: `python -m bench.ops.group_norm`, or `python -m bench.ops` for all."""

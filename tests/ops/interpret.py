@@ -1,0 +1,40 @@
+"""Run as a script under TRITON_INTERPRET=1, which must be set before Triton is imported.
+
+Answers each line of input, a JSON list of runs, with each run's traceback, or null where it passed.
+"""
+
+import json
+import sys
+import traceback
+
+import torch
+
+from tests.ops.cases import ODD_CASES, RANDOM_CASES, Draw, check_kernel
+
+
+def runs():
+    """Name -> (case, dtype, slice offset). An offset of 8 keeps vectors aligned, and 1 forces a copy."""
+    table = {}
+    for index, (name, case) in enumerate((ODD_CASES | RANDOM_CASES).items()):
+        table[f"{name}-fp16"] = case, torch.float16, (8, 0, 8, 1)[index % 4]
+        if name in ODD_CASES and not name.startswith("attention"):
+            table[f"{name}-fp32"] = case, torch.float32, (0, 8)[index % 2]
+    return table
+
+
+def run(case, dtype, sliced):
+    call = case(Draw("cpu", dtype, sliced))
+    if call.op.__name__ == "linear_geglu" and dtype == torch.float16 and call.args[0].shape[-1] % 8 == 0:
+        call = call._replace(kernel="linear_geglu")
+    try:
+        check_kernel(call)
+    except Exception:
+        return traceback.format_exc()
+    return None
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    table = runs()
+    for line in sys.stdin:
+        print(json.dumps({name: run(*table[name]) for name in json.loads(line)}), flush=True)

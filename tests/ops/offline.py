@@ -1,0 +1,51 @@
+"""Compile what the launchers would launch on a given card, with no GPU: the ops run on meta tensors."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from compilefast.ops import dispatch
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+@contextlib.contextmanager
+def compiling_for(architecture):
+    """Yields a list that collects the compiled kernel of each launch."""
+    card = dispatch.Card(divmod(architecture, 10), 132)
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{architecture}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    compiled = []
+
+    def launch(kernel, grid, device, *args, **options):
+        dependent = dispatch.DEPENDENT_LAUNCH and card.is_hopper
+        compiled.append(
+            kernel.run(*args, grid=grid, warmup=True, PDL=dependent, launch_pdl=dependent, **options)
+        )
+
+    with (
+        mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
+        mock.patch.multiple(dispatch, launch=launch, card=lambda _: card, why_no_kernels=lambda _: None),
+    ):
+        yield compiled
+
+
+def resources(kernel):
+    """Registers and bytes of stack (spills) of one thread."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        report = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
+    return int(registers), int(stack)
