@@ -1,0 +1,1 @@
+"""The graph: recording one call, matching patterns in it, and splitting it into stages."""

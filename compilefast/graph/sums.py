@@ -1,0 +1,57 @@
+"""Read a sum as the terms that the fused ops take: x + bias + other."""
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from compilefast.graph.nodes import arguments, aten, is_call, same_dtype, shape, spec, stage
+
+
+class Terms(NamedTuple):
+    x: Node  # as large as the sum
+    bias: Node | None = None  # one value a channel
+    other: Node | None = None
+
+
+def addends(node: Any) -> list[tuple[Node, Node]]:
+    """The operands of a plain add of two tensors, in both orders; nothing for any other node."""
+    if not is_call(node, aten.add.Tensor):
+        return []
+    left, right, alpha = arguments(node)
+    if alpha != 1 or not isinstance(right, Node) or not same_dtype(left, right):
+        return []
+    return [(left, right), (right, left)] if spec(node).dtype.is_floating_point else []
+
+
+def as_biased(node: Node) -> Terms | None:
+    for x, bias in addends(node):
+        if len(shape(x)) > 1 and shape(bias) == shape(x)[-1:]:
+            return Terms(x, bias)
+    return None
+
+
+def as_terms(node: Node) -> Terms:
+    """The most that one kernel can take over from the adds that end in `node`."""
+    if biased := as_biased(node):
+        return biased
+    full = [(x, other) for x, other in addends(node) if shape(x) == shape(node)]
+    for x, other in full:
+        # An add of an earlier stage is done once, so pulling it in would only repeat it.
+        if len(x.users) == 1 and stage(x) is stage(node) and x is not other and (biased := as_biased(x)):
+            return biased._replace(other=other)
+    return Terms(full[0][0], None, full[0][1]) if full else Terms(node)
+
+
+def as_residual_terms(node: Node) -> Terms:
+    """As `as_terms`, where `other` has to be as large as the sum."""
+    terms = as_terms(node)
+    return terms if terms.other is None or shape(terms.other) == shape(node) else Terms(node)
+
+
+def take_bias(node: Node) -> tuple[Node, Node | None]:
+    """If all that happens to `node` is that a bias is added: that sum and the bias. Else `node` itself."""
+    if len(node.users) == 1:
+        (user,) = node.users
+        if (biased := as_biased(user)) and biased.x is node:
+            return user, biased.bias
+    return node, None
