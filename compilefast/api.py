@@ -1,0 +1,86 @@
+"""The public functions."""
+
+import gc
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from rich.progress import track
+from rich.table import Table
+
+from compilefast.components import find_components, is_pipeline, progress_bar_hidden, warmup_arguments
+from compilefast.counters import ComponentReport, Stats, total
+from compilefast.engines.accelerator import accelerator_of, install, uninstall
+from compilefast.explanation import explanation_table
+from compilefast.options import parse_options
+from compilefast.torch_internals import is_torch_compiled
+
+Target = TypeVar("Target")
+
+
+def compile(target: Target, **options: Any) -> Target:
+    """Accelerate a diffusers pipeline or one model in place, and return it.
+
+    The work happens at the first call of each component. Options: `engine`, `cuda_graphs`,
+    `precision`, `disable`, `max_graphs`, `strict` and `inductor_config`.
+    """
+    parsed = parse_options(options)
+    components = find_components(target)
+    for name, module in components.items():
+        if is_torch_compiled(module) and not accelerator_of(module):
+            raise ValueError(f"{name} is already compiled by torch.compile; pass the original module")
+    for name, module in components.items():
+        existing = accelerator_of(module)
+        if existing is None or existing.options != parsed:
+            uninstall(module)
+            install(module, name, parsed)
+    return target
+
+
+def restore(target: Target) -> Target:
+    """Undo `compile`, release its memory, and return `target`."""
+    for module in find_components(target).values():
+        uninstall(module)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return target
+
+
+def warmup(pipe: Target, sizes: Iterable[tuple[int, int]] | None = None, **call_arguments: Any) -> Target:
+    """Prepare a pipeline for each (height, width), or for its default size, and return it.
+
+    Further arguments go to the pipeline: give those that change shapes, as `num_images_per_prompt` does.
+    """
+    if not is_pipeline(pipe):
+        raise TypeError(f"warmup expects a diffusers pipeline, not {type(pipe).__name__}")
+    wanted: list[Any] = [None] if sizes is None else [_checked_size(size) for size in sizes]
+    calls = [warmup_arguments(pipe, size) | call_arguments for size in wanted]
+    with progress_bar_hidden(pipe):
+        for arguments in track(calls, description="Warming up"):
+            pipe(**arguments)  # type: ignore[operator]
+    return pipe
+
+
+def stats(target: Any) -> Stats:
+    """Counts since `compile`, summed over the components."""
+    return total(report.stats for report in component_reports(target))
+
+
+def explain(target: Any) -> Table:
+    """Per component: what was fused, what fell back and why. Show it with `rich.print`."""
+    return explanation_table(component_reports(target))
+
+
+def component_reports(target: Any) -> list[ComponentReport]:
+    return [
+        ComponentReport(name, found.options.engine, found.counters.stats(), dict(found.counters.step_ops))
+        for name, module in find_components(target).items()
+        if (found := accelerator_of(module))
+    ]
+
+
+def _checked_size(size: Any) -> tuple[int, int]:
+    is_pair = isinstance(size, tuple | list) and len(size) == 2
+    if not is_pair or not all(isinstance(side, int) and side > 0 and side % 8 == 0 for side in size):
+        raise ValueError(f"sizes must be (height, width) pairs of positive multiples of 8, not {size!r}")
+    return size[0], size[1]

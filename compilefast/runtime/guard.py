@@ -1,0 +1,162 @@
+"""Everything about a module that a recording depends on, and a quick check that none of it changed.
+
+The check compares identities and addresses in C loops. Only when it fails is the module walked
+again, and a state that was seen before (a LoRA switched back, say) then finds its program.
+"""
+
+import functools
+import hashlib
+import operator
+import types
+from collections.abc import Collection
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+from compilefast.graph.record import PLAIN_VALUES
+from compilefast.runtime.weights import Weights, describe_memory, is_plain_tensor
+from compilefast.torch_internals import CALL_SLOT, MODULE_CONTENTS, MODULE_HOOKS
+
+# Code from elsewhere may do things that no recording sees, such as collecting attention maps.
+NATIVE_PACKAGES = frozenset(("torch", "diffusers", "transformers", "peft"))
+OWN_ATTRIBUTE = "_compilefast"  # the prefix of what this package keeps on a module
+_ENTRY_POINTS = ("forward", "__call__", "_conv_forward")
+
+
+class Snapshot:
+    def __init__(self, module: nn.Module) -> None:
+        walk = _Walk()
+        walk.visit_module(module)
+        # Equal for two states that record the same graph, whatever their weights' values.
+        self.structure = hashlib.blake2b(repr(walk.description).encode()).digest()
+        self.weights = Weights(walk.tensors)
+        self.foreign = walk.foreign
+        self.classes = frozenset(walk.classes)
+        self._root_class = type(module)
+        self._objects = walk.objects[1:]  # without the root, which has to stay free to die
+        self._containers = walk.containers
+        self._layout = self._read_layout()
+        self._contents = list(chain.from_iterable(self._containers))
+
+    def still_holds(self, module: nn.Module) -> bool:
+        return (
+            type(module) is self._root_class
+            and self._read_layout() == self._layout
+            and all(map(operator.is_, chain.from_iterable(self._containers), self._contents))
+            and describe_memory(self.weights.tensors) == self.weights.memory
+        )
+
+    def _read_layout(self) -> tuple[list[int], list[type]]:
+        return list(map(len, self._containers)), list(map(type, self._objects))
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.description: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.containers: list[Collection[Any]] = []  # live views, which show later changes
+        self.objects: list[Any] = []
+        self.classes: set[type] = set()
+        self.foreign: str | None = None
+        self._seen: dict[int, int] = {}
+        self._bookkeeping = {*vars(nn.Module()), CALL_SLOT} - {"training"}
+
+    def visit(self, value: Any) -> None:
+        if isinstance(value, float):
+            # diffusers undoes a call's LoRA scale by dividing, which leaves noise in the last digits.
+            self.description.append(f"{value:.12e}")
+        elif isinstance(value, PLAIN_VALUES):
+            self.description.append(value)
+        elif isinstance(value, tuple):
+            self._visit_items(value)
+        elif id(value) in self._seen:
+            self.description.append(("same as", self._seen[id(value)]))
+        elif isinstance(value, nn.Module):
+            if vars(value).get(CALL_SLOT) is not None:
+                self._refuse(f"a submodule is compiled on its own ({type(value).__name__})")
+            self.visit_module(value)
+        else:
+            self._seen[id(value)] = len(self._seen)
+            self._visit_new(value)
+
+    def visit_module(self, module: nn.Module) -> None:
+        self._seen[id(module)] = len(self._seen)
+        attributes = self._enter(module)
+        forward = attributes.get("forward")
+        if forward is not None and not isinstance(forward, types.MethodType):
+            self._refuse(f"forward is replaced, as CPU offload does ({type(module).__name__})")
+        for name in (*MODULE_HOOKS, *MODULE_CONTENTS):
+            self.containers.append(attributes[name].values())
+            self._visit_named(attributes[name], by_name=name in MODULE_CONTENTS)
+        names = [name for name in attributes if name not in self._bookkeeping]
+        self._visit_named({name: attributes[name] for name in names if not name.startswith(OWN_ATTRIBUTE)})
+
+    def _visit_new(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            if not is_plain_tensor(value):
+                self._refuse(f"a weight is no plain tensor ({type(value).__name__})")
+                return
+            self.tensors.append(value)
+            self.description.append((tuple(value.shape), value.dtype, value.device))
+        elif isinstance(value, dict):
+            self.containers += (value.keys(), value.values())
+            self._visit_named(value)
+        elif isinstance(value, list | set):
+            self.containers.append(value)
+            self._visit_items(value)
+        elif isinstance(value, functools.partial):
+            self._visit_items((value.func, value.args, value.keywords))
+        elif isinstance(value, types.MethodType):
+            self._visit_items((value.__func__, value.__self__))
+        elif isinstance(value, types.FunctionType | types.BuiltinFunctionType | type):
+            self._visit_code(value)
+        elif _package(type(value)) in NATIVE_PACKAGES and hasattr(value, "__dict__"):
+            self._visit_named(self._enter(value))
+        else:
+            if callable(value):
+                self._visit_code(type(value))
+            self.description.append((type(value), id(value)))
+
+    def _enter(self, owner: Any) -> dict[str, Any]:
+        kind = type(owner)
+        self.objects.append(owner)
+        self.containers.append(vars(owner).values())
+        self.description.append(kind.__qualname__)
+        if kind not in self.classes:
+            self.classes.add(kind)
+            self._visit_code(kind)
+            # Patching a class changes every instance.
+            self.containers += (vars(base).values() for base in kind.__mro__[:-1])
+            for name in _ENTRY_POINTS:
+                if isinstance(method := getattr(kind, name, None), types.FunctionType):
+                    self._visit_code(method)
+        return vars(owner)
+
+    def _visit_code(self, code: Any) -> None:
+        package = _package(code)
+        self.description.append((package, code.__qualname__))
+        if package not in NATIVE_PACKAGES and not isinstance(code, types.BuiltinFunctionType):
+            self._refuse(f"custom Python code may have side effects ({code.__qualname__})")
+
+    def _visit_items(self, items: Collection[Any]) -> None:
+        self.description.append(len(items))
+        for item in items:
+            self.visit(item)
+
+    def _visit_named(self, items: dict[Any, Any], by_name: bool = True) -> None:
+        if items:
+            self.description.append(tuple(items) if by_name else len(items))
+            for value in items.values():
+                self.visit(value)
+        else:
+            self.description.append(0)
+
+    def _refuse(self, reason: str) -> None:
+        self.foreign = self.foreign or reason
+
+
+def _package(code: Any) -> str:
+    # `functools.wraps` copies `__module__`; a function's globals tell where it was really written.
+    module = code.__globals__.get("__name__") if isinstance(code, types.FunctionType) else code.__module__
+    return (module or "").partition(".")[0]
