@@ -112,7 +112,7 @@ def numbers_as_tensors(role: Role, named: dict[str, Any]) -> dict[str, Tensor]:
     for name, kinds in role.numbers:
         value, dtype = named.get(name), None
         if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not sample.is_cpu:
-            value, dtype = value.item(), value.dtype
+            dtype, value = value.dtype, value.item()
         elif isinstance(value, kinds):
             dtype = torch.float64 if isinstance(value, float) else torch.int64
         if dtype is not None:
@@ -130,7 +130,7 @@ def images_per_pass(vae_half: Any, sample: Tensor) -> int:
 @contextmanager
 def xformers_read_as_attention(module: nn.Module, classes: Collection[type]) -> Iterator[None]:
     """xformers' kernels are invisible to a recording, so their processors act as PyTorch's meanwhile."""
-    swapped = {}
+    swapped: dict[Any, type] = {}
     for layer in module.modules() if any(kind.__name__ in _XFORMERS_AS_SDPA for kind in classes) else ():
         processor = getattr(layer, "processor", None)
         twin = _XFORMERS_AS_SDPA.get(type(processor).__name__)

@@ -4,9 +4,24 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--engine", default="fused", help="the engine for tests/pipelines; inductor takes hours")
+
+
 def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+@pytest.fixture
+def without_tf32(monkeypatch):
+    """TF32 would hide a small mistake in its own rounding."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, without_tf32):
+    return request.param
 
 
 def pytest_collection_modifyitems(items):

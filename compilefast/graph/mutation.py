@@ -14,7 +14,7 @@ class ViewStep(NamedTuple):
     op: Any
     args: tuple[Any, ...]  # after the viewed tensor
     kwargs: dict[str, Any]
-    index: int | None  # which result, for an op such as `chunk`
+    part: int | None  # which result, for an op such as `chunk`
     spec: Spec
 
 
@@ -47,7 +47,7 @@ def write_to_copy(op: Any, steps: tuple[ViewStep, ...], strides: tuple[int, ...]
         view = copy = base.new_empty_strided(base.shape, strides).copy_(base)
         for step in steps:
             view = step.op(view, *step.args, **step.kwargs)
-            view = view if step.index is None else view[step.index]
+            view = view if step.part is None else view[step.part]
         op(view, *args, **kwargs)
         return copy
 

@@ -121,6 +121,8 @@ class _Recorder(TorchDispatchMode):
             self.literals.append(args[0].clone())
             self.add_placeholder(args[0], Stage.CONSTANT)
             return args[0]
+        if op is aten.detach_.default:  # `torch.tensor` ends with it
+            return args[0]
         check_op(op, args, kwargs)
         tensors: list[Tensor] = []
         node_args = tuple(self._as_nodes(value, tensors) for value in args)

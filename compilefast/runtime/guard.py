@@ -7,6 +7,7 @@ again, and a state that was seen before (a LoRA switched back, say) then finds i
 import functools
 import hashlib
 import operator
+import sys
 import types
 from collections.abc import Collection
 from itertools import chain
@@ -21,7 +22,8 @@ from compilefast.torch_internals import CALL_SLOT, MODULE_CONTENTS, MODULE_HOOKS
 # Code from elsewhere may do things that no recording sees, such as collecting attention maps.
 NATIVE_PACKAGES = frozenset(("torch", "diffusers", "transformers", "peft"))
 OWN_ATTRIBUTE = "_compilefast"  # the prefix of what this package keeps on a module
-_ENTRY_POINTS = ("forward", "__call__", "_conv_forward")
+# Those packages wrap some of their own methods in decorators from these.
+_DECORATORS = sys.stdlib_module_names | {"typing_extensions", "huggingface_hub"}
 
 
 class Snapshot:
@@ -60,6 +62,7 @@ class _Walk:
         self.classes: set[type] = set()
         self.foreign: str | None = None
         self._seen: dict[int, int] = {}
+        self._bases: set[type] = set()
         self._bookkeeping = {*vars(nn.Module()), CALL_SLOT} - {"training"}
 
     def visit(self, value: Any) -> None:
@@ -126,12 +129,19 @@ class _Walk:
         if kind not in self.classes:
             self.classes.add(kind)
             self._visit_code(kind)
-            # Patching a class changes every instance.
-            self.containers += (vars(base).values() for base in kind.__mro__[:-1])
-            for name in _ENTRY_POINTS:
-                if isinstance(method := getattr(kind, name, None), types.FunctionType):
-                    self._visit_code(method)
+            for base in kind.__mro__[:-1]:
+                self._visit_methods(base)
         return vars(owner)
+
+    def _visit_methods(self, kind: type) -> None:
+        """Patching a class changes every instance."""
+        if kind not in self._bases:
+            self._bases.add(kind)
+            self.containers.append(vars(kind).values())
+            for name, method in vars(kind).items():
+                may_run = name == "__call__" or not name.startswith("__")
+                if may_run and isinstance(method, types.FunctionType) and _package(method) not in _DECORATORS:
+                    self._visit_code(method)
 
     def _visit_code(self, code: Any) -> None:
         package = _package(code)

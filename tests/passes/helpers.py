@@ -1,0 +1,39 @@
+import torch
+
+from compilefast.graph.record import record
+from compilefast.passes import PASS_NAMES
+from compilefast.runtime.program import build_program
+
+
+def randn(*shapes):
+    generator = torch.Generator().manual_seed(len(shapes))
+    return [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
+
+
+def compiled(function, weights, inputs, conditioning=(), disable=()):
+    """Compile `function(*weights, *inputs)`, check its numbers on fresh inputs, and return the program.
+
+    In float64, a rewrite that is an identity leaves next to no error.
+    """
+    recording = record(lambda *tensors: function(*weights, *tensors), weights, inputs)
+    with torch.no_grad():
+        program = build_program(recording, weights, inputs, conditioning, disable, in_loop=True)
+        fresh = [torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
+        given = [x.clone() for x in (*weights, *fresh)]
+        slots = [torch.empty(slot.shape, dtype=slot.dtype) for slot in program.stages.slots]
+        tensors = [*given, *program.constants, *slots]
+        for stage in program.stages.functions.values():
+            outputs = stage(tensors)
+        outputs = stage(tensors)  # a second step must find its inputs and slots intact
+        torch.testing.assert_close(given, [*weights, *fresh], rtol=0, atol=0)
+        torch.testing.assert_close(program.result.build(outputs), function(*weights, *fresh))
+    return program
+
+
+def matches(name, function, weights, inputs, **options):
+    assert name in PASS_NAMES
+    return compiled(function, weights, inputs, **options).rewrites.get(name, 0)
+
+
+def step_ops(function, weights, inputs, **options):
+    return compiled(function, weights, inputs, **options).stages.step_ops

@@ -1,0 +1,58 @@
+import pytest
+import torch
+import torch._inductor.config
+from diffusers.models.autoencoders.vae import Decoder
+from torch import nn
+
+import compilefast
+from tests.pipelines.twins import Twins
+
+
+def test_outputs_are_right_and_safe_to_keep_and_the_config_is_scoped(device):
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.SiLU(), nn.Conv2d(8, 4, 1)).to(device).eval()
+    inputs = torch.randn(4, 2, 4, 8, 8, device=device)
+    config = torch._inductor.config.get_config_copy()
+    with torch.no_grad():
+        expected = [model(x) for x in inputs]
+        compilefast.compile(model, engine="inductor", strict=True)
+        torch.testing.assert_close([model(x) for x in inputs], expected)
+    stats = compilefast.stats(model)
+    assert (stats.fast_calls, stats.compiles, stats.captures) == (4, 1, int(device == "cuda"))
+    assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
+    assert torch._inductor.config.get_config_copy() == config
+
+
+@pytest.fixture
+def configs(monkeypatch):
+    """Dynamo without Inductor's code generation, which takes minutes for a pipeline on the CPU."""
+    seen = []
+
+    def run_as_traced(graph, inputs, config):
+        seen.append(config)
+        return graph.forward
+
+    monkeypatch.setattr("compilefast.torch_internals.inductor_compile", run_as_traced)
+    return seen
+
+
+def test_a_whole_pipeline(configs):
+    pair = Twins(
+        "controlnet", "cpu", engine="inductor", strict=True, inductor_config={"epilogue_fusion": False}
+    )
+    pair.check()
+    compiles = pair.stats.compiles
+    pair.check_changes({"controlnet_conditioning_scale": 0.3}, {"controlnet_conditioning_scale": 1.5})
+    assert pair.stats.compiles == compiles == len(configs) >= 4
+    assert all(config["layout_optimization"] and not config["epilogue_fusion"] for config in configs)
+
+
+def test_a_hook_added_later_is_not_ignored(configs):
+    model = compilefast.compile(
+        Decoder(4, block_out_channels=(8,), norm_num_groups=2).eval(), engine="inductor"
+    )
+    x = torch.randn(1, 4, 4, 4)
+    with torch.no_grad():
+        plain = model(x)
+        model.conv_out.register_forward_hook(lambda module, inputs, output: -output)
+        torch.testing.assert_close(model(x), -plain)
+    assert compilefast.stats(model).fast_calls == 1
