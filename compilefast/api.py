@@ -8,9 +8,16 @@ import torch
 from rich.progress import track
 from rich.table import Table
 
-from compilefast.components import find_components, is_pipeline, progress_bar_hidden, warmup_arguments
+from compilefast.components import (
+    find_components,
+    image_processor_of,
+    is_pipeline,
+    progress_bar_hidden,
+    warmup_arguments,
+)
 from compilefast.counters import ComponentReport, Stats, total
 from compilefast.engines.accelerator import accelerator_of, install, uninstall
+from compilefast.engines.image_conversion import convert_on_device, convert_on_host
 from compilefast.explanation import explanation_table
 from compilefast.options import parse_options
 from compilefast.torch_internals import is_torch_compiled
@@ -34,6 +41,9 @@ def compile(target: Target, **options: Any) -> Target:
         if existing is None or existing.options != parsed:
             uninstall(module)
             install(module, name, parsed)
+    if processor := image_processor_of(target):
+        wanted = parsed.engine == "fused" and "image_conversion" not in parsed.disable
+        (convert_on_device if wanted else convert_on_host)(processor)
     return target
 
 
@@ -41,6 +51,8 @@ def restore(target: Target) -> Target:
     """Undo `compile`, release its memory, and return `target`."""
     for module in find_components(target).values():
         uninstall(module)
+    if processor := image_processor_of(target):
+        convert_on_host(processor)
     gc.collect()
     torch.cuda.empty_cache()
     return target

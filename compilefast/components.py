@@ -98,6 +98,13 @@ def _callable_parts(name: str, module: Any) -> list[tuple[str, nn.Module]]:
     return [(name, module)]
 
 
+def image_processor_of(target: Any) -> Any | None:
+    """A pipeline's image processor, if it is diffusers' own and no variation on it."""
+    processor = getattr(target, "image_processor", None) if is_pipeline(target) else None
+    is_standard = _diffusers_classes(processor)[:1] == [type(processor).__name__] == ["VaeImageProcessor"]
+    return processor if is_standard else None
+
+
 def why_unsupported(classes: Collection[type]) -> str | None:
     sliced = any(kind.__name__.startswith("SlicedAttn") for kind in classes)
     return "attention slicing is enabled" if sliced else None

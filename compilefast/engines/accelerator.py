@@ -4,7 +4,6 @@ import functools
 import inspect
 import threading
 import weakref
-from itertools import chain
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from compilefast.engines.fused import FusedEngine
 from compilefast.engines.inductor import InductorEngine
 from compilefast.engines.layout import restore_layout
 from compilefast.options import Options
-from compilefast.runtime.call import describe_call, require_plain_inference
+from compilefast.runtime.call import describe_call
 from compilefast.runtime.guard import OWN_ATTRIBUTE
 from compilefast.torch_internals import CALL_SLOT, call_original
 
@@ -88,6 +87,4 @@ class Accelerator:
             if self._engine is None:
                 engine = FusedEngine if self.options.engine == "fused" else InductorEngine
                 self._engine = engine(self._role, self.options, self.counters)
-            snapshot = self._engine.watch.current(module)
-            require_plain_inference(chain(snapshot.weights.tensors, call.tensors))
-            return self._engine.run(module, snapshot, call, named.get(self._role.timestep or ""))
+            return self._engine.run(module, call, named.get(self._role.timestep or ""))

@@ -1,6 +1,7 @@
 """The default engine: record the call, rewrite it with fused ops, replay it from a CUDA graph."""
 
 import functools
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from compilefast.engines.watch import Watch
 from compilefast.errors import Unsupported
 from compilefast.graph.record import Recording, record
 from compilefast.options import Options
-from compilefast.runtime.call import Call
+from compilefast.runtime.call import Call, require_plain_inference
 from compilefast.runtime.guard import Snapshot
 from compilefast.runtime.runner import Runner
 from compilefast.runtime.weights import Weights
@@ -20,7 +21,7 @@ from compilefast.torch_internals import call_original
 
 class FusedEngine:
     def __init__(self, role: Role, options: Options, counters: Counters) -> None:
-        self.watch = Watch(channels_last="channels_last" not in options.disable)
+        self._watch = Watch(channels_last="channels_last" not in options.disable)
         self._runner = Runner(
             options,
             counters,
@@ -30,12 +31,22 @@ class FusedEngine:
             output_layout=role.output_layout,
         )
 
-    def run(self, module: nn.Module, snapshot: Snapshot, call: Call, timestep: Any) -> Any:
-        recorder = functools.partial(self._record, module, snapshot, call)
-        return self._runner.run(recorder, snapshot.structure, snapshot.weights, call, timestep)
+    def run(self, module: nn.Module, call: Call, timestep: Any) -> Any:
+        # Some schedulers leave the GPU idle until this launch, so the guard runs behind it.
+        latest = self._watch.latest
+        if latest and self._runner.is_next_step(latest.weights, call, timestep):
+            result = self._run(module, latest, call, timestep)
+            if latest.still_holds(module):
+                return result
+        return self._run(module, self._watch.current(module), call, timestep)
 
     def release(self) -> None:
         """All its memory goes with the last reference."""
+
+    def _run(self, module: nn.Module, snapshot: Snapshot, call: Call, timestep: Any) -> Any:
+        require_plain_inference(chain(snapshot.weights.tensors, call.tensors))
+        recorder = functools.partial(self._record, module, snapshot, call)
+        return self._runner.run(recorder, snapshot.structure, snapshot.weights, call, timestep)
 
     def _record(self, module: nn.Module, before: Snapshot, call: Call) -> tuple[Recording, bytes, Weights]:
         def forward(*tensors: Tensor) -> Any:
@@ -47,7 +58,7 @@ class FusedEngine:
         for _ in range(2):
             with xformers_read_as_attention(module, before.classes):
                 recording = record(forward, before.weights.tensors, call.tensors)
-            after = self.watch.current(module)
+            after = self._watch.current(module)
             if after.structure == before.structure:
                 return recording, after.structure, after.weights
             before = after

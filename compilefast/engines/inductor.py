@@ -15,8 +15,7 @@ from compilefast.engines.watch import Watch
 from compilefast.graph.nodes import Spec
 from compilefast.options import Options
 from compilefast.runtime.buffers import allocate, copy_all
-from compilefast.runtime.call import Call
-from compilefast.runtime.guard import Snapshot
+from compilefast.runtime.call import Call, require_plain_inference
 
 CONFIG = {"layout_optimization": True, "conv_1x1_as_mm": True}
 # Past Dynamo's own limit of 8, a few sizes and LoRAs would send a module back to eager in silence.
@@ -32,7 +31,7 @@ def _forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 class InductorEngine:
     def __init__(self, role: Role, options: Options, counters: Counters) -> None:
-        self.watch = Watch(channels_last=True)
+        self._watch = Watch(channels_last=True)
         self._role = role
         self._options = options
         self._counters = counters
@@ -41,7 +40,9 @@ class InductorEngine:
         self._forward = types.FunctionType(code, globals())
         self._compiled = torch.compile(self._forward, backend=self._compile_graph)
 
-    def run(self, module: nn.Module, snapshot: Snapshot, call: Call, timestep: Any) -> Any:
+    def run(self, module: nn.Module, call: Call, timestep: Any) -> Any:
+        snapshot = self._watch.current(module)
+        require_plain_inference(itertools.chain(snapshot.weights.tensors, call.tensors))
         device = next((tensor.device for tensor in call.tensors if tensor.is_cuda), None)
         with (
             _shared_pool,

@@ -5,6 +5,7 @@ from torch import nn
 from compilefast.components import why_unsupported
 from compilefast.engines.layout import restore_layout, to_channels_last
 from compilefast.errors import Unsupported
+from compilefast.runtime.capture import garbage_collection_paused
 from compilefast.runtime.guard import Snapshot
 
 
@@ -14,9 +15,15 @@ class Watch:
         self._snapshot: Snapshot | None = None
         self._refusal: str | None = None
 
+    @property
+    def latest(self) -> Snapshot | None:
+        """The snapshot of the previous call, unchecked."""
+        return None if self._refusal else self._snapshot
+
     def current(self, module: nn.Module) -> Snapshot:
         if self._snapshot is None or not self._snapshot.still_holds(module):
-            self._snapshot = self._take(module)
+            with garbage_collection_paused():
+                self._snapshot = self._take(module)
         if self._refusal:
             raise Unsupported(self._refusal)
         return self._snapshot

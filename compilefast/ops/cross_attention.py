@@ -10,6 +10,7 @@ import functools
 import math
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -158,7 +159,9 @@ def projected_cross_attention(
 
 
 def cross_attention_reference(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
-    q, k, v = (tensor.unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
+    # Fresh copies, because cuDNN's attention can return NaN for rows that are not aligned.
+    dense = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (q, k, v))
+    q, k, v = (tensor.unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in dense)
     return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(2).contiguous()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ DEPENDENT_LAUNCH = True
 # Triton's interpreter has no bfloat16 arithmetic.
 _DTYPES = (torch.float16, torch.float32) if INTERPRETED else (torch.float16, torch.bfloat16, torch.float32)
 _references_only = ContextVar("references_only", default=False)
+_diversion: ContextVar[Callable[..., None] | None] = ContextVar("diversion", default=None)
 
 
 class Card(NamedTuple):
@@ -47,6 +48,16 @@ def references_only() -> Iterator[None]:
         yield
     finally:
         _references_only.reset(token)
+
+
+@contextlib.contextmanager
+def launches_diverted(receiver: Callable[..., None]) -> Iterator[None]:
+    """Hand each GPU launch to `receiver(kernel, device, args, options)` in place of running it."""
+    token = _diversion.set(receiver)
+    try:
+        yield
+    finally:
+        _diversion.reset(token)
 
 
 @functools.cache
@@ -96,5 +107,9 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         kernel[grid](*args, PDL=False, **options)
         return
     dependent = DEPENDENT_LAUNCH and card(device).is_hopper
+    options.update(PDL=dependent, launch_pdl=dependent)
+    if receiver := _diversion.get():
+        receiver(kernel, device, args, options)
+        return
     with torch.cuda.device(device.index):
-        kernel[grid](*args, PDL=dependent, launch_pdl=dependent, **options)
+        kernel[grid](*args, **options)

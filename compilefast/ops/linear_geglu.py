@@ -31,10 +31,10 @@ class Tiles(NamedTuple):
 
 
 def choose_tiles(depth: int) -> Tiles:
-    if depth >= 1024:
+    if depth >= 512:
         return Tiles(rows=128, columns=128, depth=64, warps=8, stages=4, residents=1, joint=True)
     # A short product is much epilogue. Two programs share a multiprocessor, and each hides the other's.
-    return Tiles(rows=128, columns=64, depth=64, warps=4, stages=3, residents=0, joint=True)
+    return Tiles(rows=128, columns=64, depth=64, warps=8, stages=3, residents=2, joint=True)
 
 
 @jit

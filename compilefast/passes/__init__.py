@@ -41,7 +41,8 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     ("layer_norm", fuse_layer_norm),
     ("bias_residual", fuse_bias_residual),
 )
-PASS_NAMES = tuple(name for name, _ in PASSES)
+# What `disable` takes. The last rewrites no graph: it is the pipeline's step after the VAE.
+PASS_NAMES = (*(name for name, _ in PASSES), "image_conversion")
 
 # These trade work on weights for work on activations, which pays only over the steps of a loop.
 LOOP_PASSES = ("merge_lora", "hoist_conditioning", "pack_projections", "gemm_residual")

@@ -25,7 +25,7 @@ from compilefast.ops.library import conv
 from compilefast.ops.upsample_conv import interleave_phases, phase_weights
 
 # The weights grow by 16/9, and on smaller maps reading them takes longer than the arithmetic.
-MIN_INPUT_PIXELS = 2048
+MIN_INPUT_PIXELS = 256
 _SAME_SIZE_CONV = [[1, 1], [1, 1], [1, 1], 1]  # stride, padding, dilation, groups
 
 

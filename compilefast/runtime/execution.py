@@ -17,7 +17,7 @@ class Execution:
         self.program = program
         self.graphs: dict[Stage, torch.cuda.CUDAGraph] = {}
         self.wants_capture = use_graphs and program.stages.on_one_gpu and all(t.is_cuda for t in call.tensors)
-        self.shortfall: str | None = None  # why it runs slower than it should
+        self.shortfall = program.why_no_kernels  # why it runs slower than it should
         slots = [(spec, torch.contiguous_format) for spec in program.stages.slots]
         inputs = [(Spec.of(t), layout_of(t)) for t in call.tensors] if self.wants_capture else []
         taken = buffers.take([*slots, *inputs])

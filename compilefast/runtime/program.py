@@ -1,15 +1,22 @@
 """From a recording to something that runs: passes, stages, constants."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
+from torch.fx.node import map_arg
 
-from compilefast.graph.nodes import Stage
+from compilefast.graph.nodes import Spec, Stage, spec
 from compilefast.graph.record import Recording, Result
 from compilefast.graph.stages import Stages, split
+from compilefast.ops.dispatch import why_no_kernels
+from compilefast.ops.precompile import KERNEL_OPS, compile_kernels
 from compilefast.passes import LOOP_PASSES, run_passes
+from compilefast.runtime.buffers import allocate
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class Program:
     written_inputs: list[int]
     rewrites: dict[str, int]
     device: torch.device | None  # the GPU that it uses, if any
+    why_no_kernels: str | None
 
 
 def build_program(
@@ -39,12 +47,25 @@ def build_program(
     rewrites = run_passes(recording.graph, skip=disable if in_loop else (*disable, *LOOP_PASSES))
     stages = split(recording.graph, kept=(Stage.WEIGHTS, Stage.CONDITIONING) if in_loop else ())
     constants = stages.constants([*weights, *inputs, *recording.literals])
-    devices = [*(tensor.device for tensor in inputs), *(spec.device for spec in recording.result.specs)]
+    devices = [*(tensor.device for tensor in inputs), *(output.device for output in recording.result.specs)]
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    no_kernels = why_no_kernels(gpu) if gpu else None
+    if gpu and not no_kernels:
+        compile_kernels(_kernel_calls(recording.graph))
     return Program(
         stages,
         constants=[*recording.literals, *constants],
         result=recording.result,
         written_inputs=recording.written_inputs,
         rewrites=rewrites,
-        device=next((device for device in devices if device.type == "cuda"), None),
+        device=gpu,
+        why_no_kernels=no_kernels,
     )
+
+
+def _kernel_calls(graph: Graph) -> Iterator[Callable[[], Any]]:
+    """One call, on empty tensors, for each kind and shape of fused op in the graph."""
+    nodes = (node for node in graph.nodes if node.target in KERNEL_OPS)
+    for op, *args in dict.fromkeys((node.target, *map_arg(node.args, spec)) for node in nodes):
+        tensors = (allocate(arg, torch.contiguous_format) if isinstance(arg, Spec) else arg for arg in args)
+        yield functools.partial(op, *tensors)

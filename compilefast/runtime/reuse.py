@@ -4,6 +4,7 @@ A write through `.data` moves no version counter, so nothing derived from weight
 one denoising loop. The evidence for "the same loop" is a timestep that lies later in the same tensor.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from compilefast.torch_internals import shares_storage, version_of
 @dataclass(frozen=True)
 class Visit:
     execution: Execution
+    signature: Hashable
     weights: Weights
     versions: list[int] | None
     timestep: Tensor
@@ -32,7 +34,15 @@ def describe_visit(execution: Execution, weights: Weights, call: Call, timestep:
     held = [call.tensors[index].detach() for index in call.conditioning]
     versioned = not any(map(Tensor.is_inference, held))
     state = [(t.data_ptr(), t.stride(), version_of(t)) for t in held] if versioned else None
-    return Visit(execution, weights, weights.versions(), timestep, held, state)
+    return Visit(execution, call.signature, weights, weights.versions(), timestep, held, state)
+
+
+def continues(before: Visit, timestep: Any) -> bool:
+    return (
+        isinstance(timestep, Tensor)
+        and shares_storage(timestep, before.timestep)
+        and bool(timestep.storage_offset() > before.timestep.storage_offset())
+    )
 
 
 def first_stale_stage(before: Visit | None, now: Visit | None) -> Stage:
@@ -43,8 +53,7 @@ def first_stale_stage(before: Visit | None, now: Visit | None) -> Stage:
         or now.weights is not before.weights
         or now.versions is None
         or now.versions != before.versions
-        or not shares_storage(now.timestep, before.timestep)
-        or now.timestep.storage_offset() <= before.timestep.storage_offset()
+        or not continues(before, now.timestep)
     ):
         return Stage.WEIGHTS
     if now.conditioning_state is None or now.conditioning_state != before.conditioning_state:

@@ -12,14 +12,13 @@ from compilefast.counters import Counters
 from compilefast.errors import Unsupported, reason_of
 from compilefast.graph.nodes import Stage
 from compilefast.graph.record import Recording
-from compilefast.ops.dispatch import why_no_kernels
 from compilefast.options import Options
 from compilefast.runtime.buffers import Buffers, allocate, copy_all
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import garbage_collection_paused
 from compilefast.runtime.execution import Execution
 from compilefast.runtime.program import Program, build_program
-from compilefast.runtime.reuse import Visit, describe_visit, first_stale_stage
+from compilefast.runtime.reuse import Visit, continues, describe_visit, first_stale_stage
 from compilefast.runtime.weights import Weights
 from compilefast.torch_internals import shares_storage
 
@@ -63,11 +62,13 @@ class Runner:
         with _plain_mode(program.device):
             execution = self._executions.get((key, weights.addresses))
             if execution is None:
-                execution = Execution(program, call, self._buffers, self._use_graphs)
-                execution.shortfall = why_no_kernels(program.device) if program.device else None
-            outputs = self._execute(execution, weights, call, timestep)
-            if execution.wants_capture and program.device:
-                self._capture(execution, weights, program.device)
+                with self._not_retrying(key, Exception):
+                    execution = Execution(program, call, self._buffers, self._use_graphs)
+                    outputs = self._execute(execution, weights, call, timestep)
+                if program.device and execution.wants_capture:
+                    self._capture(execution, weights, program.device)
+            else:
+                outputs = self._execute(execution, weights, call, timestep)
             self._keep(self._executions, (key, weights.addresses), execution)
             if execution.shortfall:
                 self._counters.count_fallback(execution.shortfall)
@@ -76,16 +77,26 @@ class Runner:
             copy_all([call.tensors[i] for i in program.written_inputs], outputs[len(program.result.specs) :])
         return program.result.build(outputs)
 
+    def is_next_step(self, weights: Weights, call: Call, timestep: Any) -> bool:
+        """Whether this call goes on with the previous one's loop, and is safe to replay on trust."""
+        before = self._previous
+        return (
+            before is not None
+            and before.weights is weights
+            and continues(before, timestep)
+            and before.signature == call.signature
+            and not before.execution.program.written_inputs
+            and weights.are_in_place()
+        )
+
     def _compile(
         self, record: Recorder, structure: Hashable, call: Call
     ) -> tuple[Program, Hashable, Weights]:
         with garbage_collection_paused():  # thousands of new nodes would set off one full sweep after another
-            try:
+            # Any other error of a recording may come from the arguments' values.
+            with self._not_retrying((structure, call.signature), Unsupported):
                 recording, structure, weights = record()
-            except Unsupported as refusal:
-                self._keep(self._programs, (structure, call.signature), str(refusal))
-                raise
-            with _plain_mode(None):
+            with self._not_retrying((structure, call.signature), Exception), _plain_mode(None):
                 program = build_program(
                     recording,
                     weights.tensors,
@@ -104,9 +115,7 @@ class Runner:
         visit = describe_visit(execution, weights, call, timestep)
         first_stage = first_stale_stage(self._previous, visit)
         self._previous = None  # a failure half way leaves the shared buffers in no known state
-        values = execution.run(
-            weights.tensors, call, Stage.WEIGHTS if execution.wants_capture else first_stage
-        )
+        values = execution.run(weights.tensors, call, first_stage)
         self._previous = visit
         result = execution.program.result
         outputs = [
@@ -138,6 +147,16 @@ class Runner:
         if self._last_stream is not None and stream != self._last_stream:
             stream.wait_stream(self._last_stream)
         self._last_stream = stream
+
+    @contextmanager
+    def _not_retrying(self, key: Hashable, lasting: type[Exception]) -> Iterator[None]:
+        """Remember a failure that would only recur, so that each step does not pay for it again."""
+        try:
+            yield
+        except lasting as error:
+            if not isinstance(error, torch.OutOfMemoryError):
+                self._keep(self._programs, key, reason_of(error))
+            raise
 
     def _keep(self, cache: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> None:
         cache[key] = value

@@ -31,6 +31,10 @@ class Weights:
         self.addresses = hashlib.blake2b(repr(self.memory[:2]).encode()).digest()
         self._versioned = not any(map(Tensor.is_inference, tensors))
 
+    def are_in_place(self) -> bool:
+        """The part of the guard that a replay cannot go without: no weight was freed."""
+        return list(map(Tensor.data_ptr, self.tensors)) == self.memory[0]
+
     def versions(self) -> list[int] | None:
         """None for weights made in inference mode, whose writes nothing counts."""
         return list(map(version_of, self.tensors)) if self._versioned else None

@@ -52,7 +52,7 @@ def test_a_failed_capture_runs_without_a_graph(monkeypatch):
 
 
 def test_without_kernels_the_references_run_and_say_why(monkeypatch):
-    for module in ("ops.dispatch", "runtime.runner"):
+    for module in ("ops.dispatch", "runtime.program"):
         monkeypatch.setattr(f"compilefast.{module}.why_no_kernels", lambda device: "the GPU is too old")
     pair = Twins("sd15", "cuda")
     pair.check(falls_back="too old")

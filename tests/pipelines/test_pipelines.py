@@ -72,6 +72,19 @@ def test_any_pass_can_be_disabled(name):
     assert name not in pair.stats.rewrites
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("denormalize", [None, [True, True], [True, False]])
+def test_image_conversion_gives_the_same_bytes(device, dtype, denormalize):
+    pair = Twins("sd15", device)
+    decoded = torch.randn(2, 3, 40, 56, device=device).to(dtype)
+    expected, actual = (
+        p.image_processor.postprocess(decoded, "pil", denormalize) for p in (pair.eager, pair.fast)
+    )
+    assert actual == expected
+    assert "postprocess" in vars(pair.fast.image_processor)
+    assert "postprocess" not in vars(compilefast.restore(pair.fast).image_processor)
+
+
 def test_sizes_batches_guidance_and_long_prompts(twins):
     pair = twins("sd15")
     embeddings = torch.randn(2, 1, 154, 32, generator=torch.Generator().manual_seed(0)).to(pair.device)

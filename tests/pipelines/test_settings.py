@@ -170,7 +170,9 @@ def test_a_custom_attention_processor(twins):
     )
 
 
-def test_a_patched_class(twins, monkeypatch):
+def test_a_patched_class(twins):
+    monkeypatch = pytest.MonkeyPatch()
+
     def patch(pipe):
         monkeypatch.setattr(diffusers.models.activations.GEGLU, "gelu", lambda self, gate: gate.tanh())
 

@@ -55,6 +55,18 @@ def test_a_passing_failure_is_logged_once_and_forgotten(device, monkeypatch, cap
     pair.check()
 
 
+def test_a_lasting_failure_is_not_tried_again(device, monkeypatch):
+    attempts = []
+
+    def broken(*args):
+        attempts.append(1)
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr("compilefast.runtime.execution.Execution.run", broken)
+    Twins("sd15", device).check(falls_back="no kernel image")
+    assert len(attempts) == 3  # the text encoder, the UNet and the decoder
+
+
 def test_strict_raises_and_leaves_the_pipeline_usable(device):
     pair = Twins("sd15", device, strict=True)
     with (

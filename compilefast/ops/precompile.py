@@ -1,0 +1,60 @@
+"""Compile a program's kernels side by side, where its first run would compile them one by one."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compilefast.ops import dispatch
+from compilefast.ops.bias_residual import bias_residual
+from compilefast.ops.cross_attention import cross_attention, projected_cross_attention
+from compilefast.ops.geglu import geglu
+from compilefast.ops.group_norm import group_norm, skip_group_norm
+from compilefast.ops.layer_norm import layer_norm, skip_layer_norm
+from compilefast.ops.linear_geglu import linear_geglu
+from compilefast.ops.upsample_conv import interleave_phases, phase_weights
+
+KERNEL_OPS = frozenset(
+    (
+        bias_residual,
+        cross_attention,
+        projected_cross_attention,
+        geglu,
+        group_norm,
+        skip_group_norm,
+        layer_norm,
+        skip_layer_norm,
+        linear_geglu,
+        interleave_phases,
+        phase_weights,
+    )
+)
+_MAX_THREADS = 8  # Triton's front end holds the GIL, so more gain nothing.
+
+
+def compile_kernels(calls: Iterable[Callable[[], Any]]) -> None:
+    """Make each call with its launches left out, and compile the kernels that it asked for."""
+    jobs: dict[Any, Any] = {}
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+
+        def submit(kernel: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+            # Triton takes a dtype in place of an aligned tensor, which spares holding the memory.
+            stand_ins = [arg.dtype if isinstance(arg, Tensor) else arg for arg in args]
+            key = (kernel, *options.items(), *(arg for arg in stand_ins if isinstance(arg, torch.dtype)))
+            if key not in jobs:
+                jobs[key] = pool.submit(_compile, kernel, device, stand_ins, options)
+
+        with dispatch.launches_diverted(submit):
+            for call in calls:
+                call()
+    for job in jobs.values():
+        job.result()
+
+
+def _compile(kernel: Any, device: torch.device, args: list[Any], options: dict[str, Any]) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.current_stream().query()  # gives this thread a CUDA context to load the kernel into
+        kernel.warmup(*args, grid=(1,), **options)[1, 1, 1]  # indexing builds its launcher, too
