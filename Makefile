@@ -1,0 +1,22 @@
+# Every target sets up what it needs in .venv. Pass flags as ARGS, as in: make bench ARGS="--models sdxl"
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: test lint bench report
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 6 $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/python -m compilefast.bench $(ARGS)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
