@@ -8,7 +8,7 @@ TINY_TEXT_WIDTH = 32
 
 
 def _blocks(layout: str) -> Config:
-    """`layout` spells the down path: X is a cross-attention block and P a plain one. The up path mirrors it."""
+    """`layout` spells the down path: X for a cross-attention block, P for a plain one."""
     prefixes = ["CrossAttn" if letter == "X" else "" for letter in layout]
     return {
         "down_block_types": tuple(f"{prefix}DownBlock2D" for prefix in prefixes),

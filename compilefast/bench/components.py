@@ -40,7 +40,7 @@ def build_component(
 
 
 def build_tokenizer() -> Any:
-    """A tokenizer over single characters: prompts are padded to 77 tokens anyway, and it needs no download."""
+    """Over single characters, which needs no download. Prompts are padded to 77 tokens anyway."""
     vocabulary = {piece: index for index, piece in enumerate(_VOCABULARY)}
     return transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=77)
 

@@ -1,0 +1,1 @@
+"""Tables, plots and verdicts from result files. Nothing here imports torch."""

@@ -1,0 +1,68 @@
+"""A run as pandas DataFrames, and as CSV."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+import pandas as pd
+
+from compilefast.bench.reading import summary
+from compilefast.bench.results import Row, Run, Sample
+from compilefast.bench.variants import EAGER, STOCK
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def summary_frame(run: Run) -> pd.DataFrame:
+    records = [
+        _identity(row, run) | _figures(row, rows) | {"cause": row.cause, "weights_note": row.weights_note}
+        for rows in summary.by_workload(run).values()
+        for row in rows.values()
+    ]
+    return pd.DataFrame(records, columns=None if records else ["model", "variant"])
+
+
+def sample_frame(run: Run) -> pd.DataFrame:
+    records = [
+        _identity(row, run) | {"round": index + 1} | asdict(sample)
+        for row in run.rows
+        for index, sample in enumerate(row.samples)
+    ]
+    bare = ["model", "variant", *(field.name for field in fields(Sample))]
+    return pd.DataFrame(records, columns=None if records else bare)
+
+
+def as_csv(run: Run) -> str:
+    def as_text(cell: Any) -> Any:  # so that a spreadsheet does not run it as a formula
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+    return summary_frame(run).map(as_text).to_csv(index=False, lineterminator="\n")
+
+
+def _identity(row: Row, run: Run) -> dict[str, Any]:
+    names = {"model": row.workload.model, "variant": row.variant, "status": row.status}
+    return names | {"workload": summary.label_of(row.workload, run)} | asdict(row.workload)
+
+
+def _figures(row: Row, rows: summary.Rows) -> dict[str, float]:
+    speed = summary.speed_of(row)
+    figures = {
+        "it_per_s": speed and speed.it_per_s,
+        "wall_ms": speed and speed.wall_ms,
+        **{f"{stage}_ms": speed.stage_ms[stage] if speed else None for stage in summary.STAGES},
+        "tflop_per_s": speed and speed.tflop_per_s,
+        "first_image_s": summary.first_image_s(row),
+        "first_image_warm_s": row.first_image_s.get("warm"),
+        "images_to_pay_off": summary.images_to_pay_off(row, rows),
+        "peak_memory_gib": summary.peak_gib(row),
+        "error_against_fp32": summary.worst_error(row, "against_fp32"),
+        "error_against_eager": summary.worst_error(row, "against_eager"),
+        "error_over_eagers": summary.error_over_eagers(row),
+        "psnr_db": row.psnr_db,
+        "fallbacks": sum(row.fallbacks.values()),
+    }
+    for baseline, name in ((EAGER, "eager"), (STOCK, "stock")):
+        for metric, prefix in (("wall_ms", "speedup"), ("step_ms", "step_speedup")):
+            ratio = summary.speedup(row, rows.get(baseline), metric)
+            for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high")):
+                figures[f"{prefix}_over_{name}{suffix}"] = getattr(ratio, part, None)
+    return {name: float("nan") if value is None else value for name, value in figures.items()}

@@ -1,0 +1,94 @@
+"""The project's own pages, generated from the result files under results/."""
+
+import re
+from itertools import pairwise
+from pathlib import Path
+
+from compilefast.bench import results
+from compilefast.bench.errors import BadInput
+from compilefast.bench.files import MIB, read_text, write_atomically
+from compilefast.bench.reading import bars, compare, frames, plots, render, summary, tables
+from compilefast.bench.reading.render import Table
+from compilefast.bench.results import Run
+
+HEADLINE = "h100"
+BEGIN, END = "<!-- generated:headline -->", "<!-- /generated:headline -->"
+NOISE_PAIR = ("fused", "fused-again")
+_INTRODUCTION = """# Results
+
+`make report` generates this page from the files under results/. [Benchmarks](benchmarks.md) explains each
+column. Stock is `torch.compile` with NHWC weights in reduce-overhead mode.
+"""
+
+
+def publish(root: Path) -> list[Path]:
+    """Write the pages and their plots, and return their paths."""
+    runs, texts = _runs(root), pages(root)
+    for path, text in texts.items():
+        write_atomically(path, text)
+    images = []
+    for name, run in runs.items():
+        for kind in _plot_kinds(run):
+            images.append(root / "results" / f"{name}-{kind}.png")
+            plots.save(plots.PLOTS[kind](frames.summary_frame(run), run.environment.hardware), images[-1])
+    return [*texts, *images]
+
+
+def stale_pages(root: Path) -> list[Path]:
+    return [path for path, text in pages(root).items() if not path.exists() or _read(path) != text]
+
+
+def pages(root: Path) -> dict[Path, str]:
+    runs = _runs(root)
+    readme = _read(root / "README.md")
+    before, begin, rest = readme.partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not (begin and end):
+        raise BadInput(f"README.md has no place for the table; add the lines {BEGIN} and {END}")
+    headline = render.as_markdown([tables.headline_table(runs[HEADLINE])])
+    sections = [_section(name, run) for name, run in runs.items()]
+    return {
+        root / "README.md": f"{before}{BEGIN}\n{headline}{END}{after}",
+        root / "docs" / "results.md": "\n".join([_INTRODUCTION, *sections]),
+    }
+
+
+def _runs(root: Path) -> dict[str, Run]:
+    """The headline run first."""
+    folder = root / "results"
+    others = sorted(path.stem for path in folder.glob("*.json") if not path.name.endswith(".trace.json"))
+    return {name: results.read(folder / f"{name}.json") for name in dict.fromkeys([HEADLINE, *others])}
+
+
+def _section(name: str, run: Run) -> str:
+    if name == HEADLINE:
+        leading = [tables.headline_table(run), bars.bar_table(run)]
+    elif run.suite == "noise":
+        verdicts = compare.compare(run, run, pair=NOISE_PAIR)
+        leading = [compare.comparison_table(verdicts, run, run, compare.DEFAULT_THRESHOLD)]
+    else:
+        leading = [_gain_table(run)] if run.suite == "ablation" else []
+    images = [f"![{kind} of each variant](../results/{name}-{kind}.png)\n" for kind in _plot_kinds(run)]
+    parts = [f"## results/{re.sub(r'[^A-Za-z0-9.-]', '-', name)}.json\n"]
+    parts += [render.as_markdown(leading)] if leading else []
+    return "\n".join([*parts, *images, render.as_markdown(tables.report(run))])
+
+
+def _gain_table(run: Run) -> Table:
+    """Each variant of an ablation adds one thing to the one before it."""
+    groups = summary.by_workload(run)
+    names = list(dict.fromkeys(row.variant for row in run.rows))
+    lines = [
+        [name, *(str(summary.speedup(rows.get(name), rows.get(previous)) or "-") for rows in groups.values())]
+        for previous, name in pairwise(names)
+    ]
+    title = f"Speed-up of a whole image over the line before (95%), {tables.weights_of(run.rows)}"
+    return Table(title, ["added", *(summary.label_of(workload, run) for workload in groups)], lines)
+
+
+def _plot_kinds(run: Run) -> list[str]:
+    return {"ablation": ["stages"], "noise": []}.get(run.suite or "", ["speed"])
+
+
+def _read(path: Path) -> str:
+    return read_text(path, "page", 16 * MIB)

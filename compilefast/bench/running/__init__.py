@@ -1,0 +1,1 @@
+"""Planning a run and steering its worker processes. Only `environment` imports torch."""

@@ -1,0 +1,120 @@
+"""From settings to the rows of a run, new or resumed, and the jobs that will fill them."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import huggingface_hub
+
+from compilefast.bench.catalog import CIFAR10_CHECKPOINT
+from compilefast.bench.errors import BadInput
+from compilefast.bench.files import portable
+from compilefast.bench.results import PENDING, SKIPPED, Row, Run, Workload
+from compilefast.bench.running.jobs import Job, longest_first, reference_job
+from compilefast.bench.running.ledger import add_note
+from compilefast.bench.settings import Settings, workload_of
+from compilefast.bench.variants import Variant, why_unavailable
+
+
+@dataclass
+class Case:
+    workload: Workload  # as the row's, but with the checkpoints' whole paths
+    variant: Variant
+    row: Row
+
+
+def cases_of(settings: Settings, device: str) -> list[Case]:
+    cases: list[Case] = []
+    for entry in settings.models:
+        workload = workload_of(entry, device)
+        _check_checkpoints(workload)
+        recorded = replace(
+            workload,
+            checkpoint=workload.checkpoint and portable(workload.checkpoint),
+            second_checkpoint=workload.second_checkpoint and portable(workload.second_checkpoint),
+        )
+        if any(case.row.workload == recorded for case in cases):
+            raise BadInput(f"models: {workload.model} ({recorded.describe()}) is given twice")
+        for variant in settings.variants:
+            definition = {"function": variant.function, "options": variant.options}
+            row = Row(recorded, variant.name, weights_note=entry.get("weights_note", ""))
+            row.definition = json.loads(json.dumps(definition, default=str))
+            if reason := why_unavailable(variant, device):
+                row.status, row.cause = SKIPPED, reason
+            cases.append(Case(workload, variant, row))
+    return cases
+
+
+def resume(earlier: Run, fresh: Run, cases: list[Case], retry_failed: bool) -> None:
+    """Have `cases` go on from the rows of `earlier`, to which any new ones are added."""
+    for what, before, now in (
+        ("hardware", earlier.environment.hardware, fresh.environment.hardware),
+        ("library versions", earlier.environment.versions, fresh.environment.versions),
+        ("rounds", earlier.rounds, fresh.rounds),
+        ("caches", earlier.caches, fresh.caches),
+    ):
+        if before != now:
+            raise BadInput(f"cannot resume: the file has {what} {before}, and this run {now}")
+    places = {row.key: index for index, row in enumerate(earlier.rows)}
+    if not any(case.row.key in places for case in cases):
+        raise BadInput(f"cannot resume: the file has none of these rows; it was begun by: {earlier.command}")
+    for case in cases:
+        if case.row.key not in places:
+            earlier.rows.append(case.row)
+            continue
+        row = earlier.rows[places[case.row.key]]
+        if row.status == SKIPPED or (retry_failed and row.failed):
+            earlier.rows[places[row.key]] = case.row
+        elif row.definition != case.row.definition:
+            raise BadInput(f"cannot resume: the file defines the variant {row.variant!r} in another way")
+        else:
+            case.row = row
+    for row in (case.row for case in cases if case.row.status == PENDING):
+        if row.samples:
+            add_note(row, f"resumed in a new process after round {len(row.samples)}")
+        if fresh.environment.commit != earlier.environment.commit:
+            add_note(row, f"measured at commit {fresh.environment.commit}")
+
+
+def jobs_for(cases: list[Case], caches: str, has_filled_cache: Callable[[Row], bool]) -> list[Job]:
+    pending = [case for case in cases if case.row.status == PENDING]
+    jobs = [
+        reference_job(workload, [case.row for case in pending if case.workload == workload])
+        for workload in dict.fromkeys(case.workload for case in pending)
+    ]
+    for case in pending:
+        cached = "cold" in case.row.first_image_s and has_filled_cache(case.row)
+        if caches == "both" and case.variant.startup != "none" and not cached:
+            jobs.append(Job("cold", case.workload, case.variant, [case.row]))
+        jobs.append(Job("timed", case.workload, case.variant, [case.row]))
+    return longest_first(jobs)
+
+
+def _check_checkpoints(workload: Workload) -> None:
+    """Find a missing checkpoint now, rather than once in every worker."""
+    is_cifar10 = workload.model == "cifar10"
+    first = workload.checkpoint or (CIFAR10_CHECKPOINT if is_cifar10 else None)
+    whole = ("model_index.json", "config.json") if is_cifar10 else ("model_index.json",)
+    second = ("config.json",) if workload.model == "controlnet" else ("model_index.json",)
+    for checkpoint, names in ((first, whole), (workload.second_checkpoint, second)):
+        if checkpoint is None or Path(checkpoint).is_file():
+            continue
+        if not Path(checkpoint).is_dir():
+            _check_hub(checkpoint, names[-1])
+        elif not any(Path(checkpoint, name).exists() for name in names):
+            raise BadInput(
+                f"the folder {checkpoint} is no checkpoint of {workload.model}: it has no {names[0]}"
+            )
+
+
+def _check_hub(checkpoint: str, filename: str) -> None:
+    if isinstance(huggingface_hub.try_to_load_from_cache(checkpoint, filename), str):
+        return
+    try:
+        huggingface_hub.hf_hub_download(checkpoint, filename)
+    except Exception as error:  # the Hub's errors share no base class
+        raise BadInput(
+            f"the checkpoint {checkpoint!r} is not on this disk, and the Hub did not give its {filename} "
+            f"({type(error).__name__}); valid choices: a Hub id, a folder or a .safetensors file"
+        ) from error

@@ -1,0 +1,101 @@
+"""The runner's handle on one worker process."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from compilefast.bench.results import CRASHED, OUT_OF_MEMORY, TIMED_OUT
+
+Reply = tuple[str, Any]  # OK with the answer, or another status with its cause
+
+
+class Worker:
+    def __init__(self, log: Path, variables: dict[str, str], timeout_s: float) -> None:
+        self.command: str | None = None  # the one being worked on
+        self.asked_at = 0.0
+        self._timeout_s = timeout_s
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs, log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-u",
+                    "-X",
+                    "faulthandler",
+                    "-m",
+                    "compilefast.bench.worker",
+                    str(theirs.fileno()),
+                ],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables,
+            )
+
+    def ask(self, command: str, **arguments: Any) -> None:
+        self.command, self.asked_at = command, time.monotonic()
+        with contextlib.suppress(ConnectionError):  # it has died, which `reply` will say
+            self.connection.send((command, arguments))
+
+    def reply(self) -> Reply | None:
+        """The outcome of the command, or None while it is being worked on."""
+        reply: Reply
+        if self.connection.poll():
+            try:
+                reply = self.connection.recv()
+            except (EOFError, OSError):
+                reply = self._death()
+        elif self._process.poll() is not None:
+            reply = self._death()
+        elif time.monotonic() - self.asked_at > self._timeout_s:
+            reply = TIMED_OUT, f"{self.command} took over {self._timeout_s:g} s; --timeout sets that limit"
+        else:
+            return None
+        self.command = None
+        return reply
+
+    def call(self, command: str, **arguments: Any) -> Reply:
+        self.ask(command, **arguments)
+        while (reply := self.reply()) is None:
+            wait_for_any([self])
+        return reply
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # nothing is left of its group
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._process.communicate()
+        self.connection.close()
+
+    def _death(self) -> Reply:
+        with contextlib.suppress(subprocess.TimeoutExpired):  # then it hangs on its way out
+            self._process.wait(timeout=10)
+        code = self._process.returncode
+        if code == -signal.SIGKILL:
+            return OUT_OF_MEMORY, f"killed during {self.command}, as the system does when memory runs out"
+        how = f"signal {signal.Signals(-code).name}" if code and code < 0 else f"exit code {code}"
+        return CRASHED, f"the worker ended with {how} during {self.command}"
+
+
+def wait_for_any(workers: Iterable[Worker]) -> None:
+    """Sleep until one may have replied; for a second at most, so that time-outs are noticed."""
+    wait([worker.connection for worker in workers], timeout=1.0)
+
+
+def stop(workers: list[Worker]) -> None:
+    """Return once their memory is free."""
+    for worker in workers:
+        worker.kill()
+    for worker in workers:
+        worker.close()

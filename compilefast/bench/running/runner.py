@@ -1,0 +1,213 @@
+"""The run's main loop: prepare workers side by side, then time them one at a time."""
+
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from compilefast.bench.results import OK, OUT_OF_MEMORY, PENDING, Row
+from compilefast.bench.running import caches, process
+from compilefast.bench.running.jobs import GIB, Job, memory_needed, next_to_admit
+from compilefast.bench.running.ledger import Ledger, add_note
+from compilefast.bench.running.timeline import Timeline
+
+# A start-up of seconds is mostly GPU work, which more than this many at once would stretch.
+MAX_QUICK_STARTS = 2
+
+
+@dataclass(frozen=True)
+class Limits:
+    jobs: int  # workers that may be busy at once
+    memory_bytes: float
+    timeout_s: float  # for each command to a worker
+    stop_after_s: float | None = None
+
+
+@dataclass
+class Runner:
+    jobs: list[Job]
+    ledger: Ledger
+    timeline: Timeline
+    limits: Limits
+    folder: Path
+    prompts: list[str]
+    profile: bool = False
+    top_kernels: list[tuple[Row, Any]] = field(default_factory=list)
+
+    def run(self) -> None:
+        try:
+            while self.jobs:
+                self._admit()
+                self._ask_idle_workers()
+                if self._busy():
+                    self._collect_replies()
+                else:
+                    self._time_admitted()
+        finally:
+            self._end(self.jobs)
+
+    def _busy(self) -> list[Job]:
+        return [job for job in self.jobs if job.busy]
+
+    def _admit(self) -> None:
+        stop_after_s = self.limits.stop_after_s
+        if stop_after_s is not None and self.timeline.elapsed_s > stop_after_s:
+            self._end([job for job in self.jobs if not job.admitted])
+        while batch := next_to_admit(self.jobs, self.limits.memory_bytes):
+            for job in batch:
+                job.admitted = True
+            admitted = [job for job in self.jobs if job.admitted]
+            for job in admitted:
+                job.had_company |= len(admitted) > 1
+            planned = memory_needed(admitted) / GIB
+            name = batch[0].name + (f" and {len(batch) - 1} more" if len(batch) > 1 else "")
+            self.timeline.say(f"{name}: starting; {planned:.0f} GiB planned")
+
+    def _ask_idle_workers(self) -> None:
+        for job in self.jobs:
+            may_go = job.admitted and job.next_command and not job.busy and not self._must_take_turns(job)
+            if may_go and len(self._busy()) < self.limits.jobs:
+                self._ask(job)
+        # Spare cores import torch for later jobs, which takes seconds and no GPU memory.
+        if any(job.admitted for job in self._busy()):
+            for job in self.jobs:
+                if job.worker is None and len(self._busy()) < 0.75 * self.limits.jobs and _host_has_room():
+                    self._ask(job)
+        busy = self._busy()
+        for job in busy:
+            if job.next_command == "start":
+                job.rows[0].prepared_beside = max(job.rows[0].prepared_beside, len(busy) - 1)
+
+    def _must_take_turns(self, job: Job) -> bool:
+        def is_quick_start(other: Job) -> bool:
+            quick = other.role == "timed" and other.variant.startup != "minutes"
+            return quick and other.next_command in ("start", "check")
+
+        if self.ledger.run.caches == "shared" or not is_quick_start(job):
+            return False
+        return sum(map(is_quick_start, self._busy())) >= MAX_QUICK_STARTS
+
+    def _ask(self, job: Job) -> None:
+        if job.worker is not None:
+            job.worker.ask(str(job.next_command))
+            return
+        variables = caches.variables_for(job, self._cache_folder(job), self.ledger.run.caches)
+        if self.limits.jobs > 1 and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+            variables["TORCHINDUCTOR_COMPILE_THREADS"] = str(
+                max(1, (self.ledger.run.environment.cores or 1) // 4)
+            )
+        job.worker = process.Worker(self._log(job), variables, self.limits.timeout_s)
+        device = self.ledger.run.environment.device
+        job.worker.ask(
+            "load", workload=job.workload, variant=job.variant, device=device, prompts=self.prompts
+        )
+
+    def _collect_replies(self) -> None:
+        busy = self._busy()
+        process.wait_for_any(job.worker for job in busy if job.worker)
+        for job in busy:
+            if job.worker is not None and (reply := job.worker.reply()) is not None:
+                status, answer = reply
+                if status == OK:
+                    self._advance(job, answer, time.monotonic() - job.worker.asked_at)
+                else:
+                    self._fail(job, status, answer)
+        self.timeline.say_if_quiet("working on " + ", ".join(job.name for job in self._busy()))
+
+    def _advance(self, job: Job, answer: Any, seconds: float) -> None:
+        command = str(job.next_command)
+        job.commands_done += 1
+        self.ledger.record(job, command, answer)
+        if command in ("start", "check"):
+            for other in self.jobs:
+                if other.role == "timed" and other.rows[0] is job.rows[0]:
+                    other.resident_bytes = answer["resident_bytes"]
+        if command == "start":
+            held = f", holds {answer['resident_bytes'] / GIB:.1f} GiB" if answer["resident_bytes"] else ""
+            self.timeline.say(f"{job.name}: first image in {answer['seconds']:.1f} s{held}")
+        elif command == "reference":
+            self.timeline.say(f"{job.name}: made in {seconds:.1f} s")
+        if job.next_command is None and job.role != "timed":
+            self._end([job])
+            if job.role == "cold":
+                caches.mark_filled(self._cache_folder(job))
+
+    def _time_admitted(self) -> None:
+        """Nothing else is at work now. A workload's variants take turns, so that drift falls on all alike."""
+        admitted = [job for job in self.jobs if job.admitted]
+        for workload in dict.fromkeys(job.workload for job in admitted):
+            group = [job for job in admitted if job.workload == workload]
+            number = 1 + max(row.group or 0 for row in self.ledger.run.rows)
+            for job in group:
+                self.ledger.judge(job)
+                job.rows[0].group = number
+            self.timeline.say(
+                f"{workload.model}: timing {len(group)} variants, {self.ledger.run.rounds} rounds"
+            )
+            for round_index in range(self.ledger.run.rounds):
+                first = round_index % len(group)
+                for job in group[first:] + group[:first]:
+                    self._measure(job, round_index)
+                self.timeline.say_if_quiet(f"{workload.model}: round {round_index + 1} done")
+            for job in group:
+                self._finish(job)
+            self._end(group)
+
+    def _measure(self, job: Job, round_index: int) -> None:
+        row = job.rows[0]
+        if job.worker is None or row.status != PENDING or len(row.samples) > round_index:
+            return
+        status, answer = job.worker.call("measure", round_index=round_index)
+        if status == OK:
+            self.ledger.add_sample(row, answer)
+        else:
+            self._fail(job, status, answer)
+
+    def _finish(self, job: Job) -> None:
+        if job.worker is None:
+            return
+        row = job.rows[0]
+        self.timeline.say(f"{job.name}: {row.samples[-1].wall_ms:.0f} ms, {row.status} {row.cause}".strip())
+        if self.profile:
+            trace = self.ledger.file_beside(row, ".trace.json")
+            status, answer = job.worker.call("profile", trace=str(trace.resolve()))
+            if status == OK:
+                self.top_kernels.append((row, answer))
+                self.timeline.say(f"{job.name}: wrote {trace}")
+            else:
+                add_note(row, f"profiling failed: {answer}")
+                self.ledger.save()
+
+    def _fail(self, job: Job, status: str, cause: str) -> None:
+        self._end([job])
+        if status == OUT_OF_MEMORY and job.had_company:
+            self.timeline.say(f"{job.name}: out of memory beside others; it will be tried alone")
+            if job.role == "timed":
+                add_note(job.rows[0], "timed alone, after it ran out of memory beside other workers")
+            self.jobs.append(Job(job.role, job.workload, job.variant, job.rows, alone=True))
+            return
+        self.timeline.say(f"{job.name}: {status}: {cause} (log: {self._log(job)})")
+        self.ledger.fail(
+            job.rows, status, f"the fp32 reference: {cause}" if job.role == "reference" else cause
+        )
+        self._end([other for other in self.jobs if all(row.status != PENDING for row in other.rows)])
+
+    def _end(self, jobs: list[Job]) -> None:
+        self.jobs = [job for job in self.jobs if job not in jobs]
+        process.stop([job.worker for job in jobs if job.worker is not None])
+        for job in jobs:
+            job.worker = None
+
+    def _cache_folder(self, job: Job) -> Path:
+        return self.folder / self.ledger.label(job.rows[0])
+
+    def _log(self, job: Job) -> Path:
+        return self.folder / f"{self.ledger.label(job.rows[0])}.{job.role}.log"
+
+
+def _host_has_room() -> bool:
+    memory = psutil.virtual_memory()
+    return bool(memory.available > memory.total / 2)

@@ -1,0 +1,83 @@
+"""The ways to run a pipeline that the harness compares. `worker.recipes` applies them."""
+
+import importlib.util
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from compilefast.bench.errors import BadInput, choose
+
+EAGER = "eager"
+STOCK = "torch-compile"
+_RECIPES = "compilefast.bench.worker.recipes"
+COMPILEFAST = f"{_RECIPES}:with_compilefast"
+_TORCH_COMPILE = f"{_RECIPES}:with_torch_compile"
+XFORMERS = f"{_RECIPES}:with_xformers"
+_FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
+
+Startup = Literal["none", "seconds", "minutes"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`function(pipeline, **options)` changes a pipeline in place, or returns another to use."""
+
+    name: str
+    function: str
+    options: dict[str, Any] = field(default_factory=dict)
+    startup: Startup = "seconds"  # how long it compiles, which decides when it is started
+    description: str = ""
+
+
+def compilefast_variant(name: str, options: dict[str, Any], description: str = "") -> Variant:
+    startup: Startup = "minutes" if options.get("engine") == "inductor" else "seconds"
+    return Variant(name, COMPILEFAST, options, startup, description)
+
+
+def _stock_variant(name: str, mode: str, remark: str = "") -> Variant:
+    return Variant(
+        name, _TORCH_COMPILE, {"mode": mode}, "minutes", f"torch.compile, NHWC, {mode} mode{remark}"
+    )
+
+
+VARIANTS = {
+    variant.name: variant
+    for variant in (
+        Variant(EAGER, f"{_RECIPES}:unchanged", {}, "none", "diffusers as it comes"),
+        Variant("xformers", XFORMERS, {}, "none", "eager with xformers' attention"),
+        _stock_variant(STOCK, "reduce-overhead", "; the peer that tables call stock"),
+        _stock_variant("torch-compile-default", "default"),
+        _stock_variant("max-autotune", "max-autotune", "; compiles for over 15 minutes"),
+        compilefast_variant("inductor", {"engine": "inductor"}, "compilefast's Inductor engine"),
+        compilefast_variant("fused", {"engine": "fused"}, "compilefast's own engine"),
+    )
+}
+
+
+def find(name: object, defined: dict[str, Variant]) -> Variant:
+    """A built-in variant, one that a suite defines, or a user's ``package.module:function``."""
+    if isinstance(name, str) and ":" in name and name not in defined:
+        return Variant(name.strip(), checked_function(name))
+    known = VARIANTS | defined
+    return known[choose("variant", name, [*known, "package.module:function"])]
+
+
+def checked_function(path: object) -> str:
+    if not isinstance(path, str) or not _FUNCTION.fullmatch(path.strip()):
+        raise BadInput(f"{path!r} does not name a function; the valid form is package.module:function")
+    # Only the worker imports it: it may start CUDA, or crash.
+    package = re.split(r"[.:]", path.strip())[0]
+    if importlib.util.find_spec(package) is None:
+        raise BadInput(
+            f"cannot find the module {package!r} of the variant {path!r}; install it, run from its folder, "
+            f"or choose from: {', '.join(VARIANTS)}"
+        )
+    return path.strip()
+
+
+def why_unavailable(variant: Variant, device: str) -> str | None:
+    if variant.function == XFORMERS and device != "cuda":
+        return "xformers needs a CUDA device"
+    if variant.function == XFORMERS and importlib.util.find_spec("xformers") is None:
+        return "xformers is not installed: pip install 'compilefast[xformers]'"
+    return None

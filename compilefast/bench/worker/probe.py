@@ -1,0 +1,123 @@
+"""Outputs of the text encoders, the UNet and the decoder, for inputs that are the same in every process.
+
+The pipeline itself makes the calls, and only the values of their inputs are replaced. So the code that
+answers is the code that is timed, and no error is carried from one call into the next.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+from compilefast.bench.models import pipelines_of
+from compilefast.bench.worker.patching import intercepted, replaced
+
+# The second call shows whether work that is reused between steps is right.
+CHECKED_CALLS = 2
+
+
+class Probe:
+    """`dtype` is the workload's: inputs are rounded to it for the fp32 reference too."""
+
+    def __init__(self, dtype: torch.dtype, count_flops: bool = False) -> None:
+        self.flops = 0  # of the denoising loops, the calls that were passed over included
+        self._dtype = dtype
+        self._count_flops = count_flops
+        self._outputs: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._calls: dict[str, int] = defaultdict(int)
+        self._latest: dict[str, tuple[Any, int]] = {}
+        self._conditioning: dict[str, torch.Tensor] = {}
+
+    def run(self, model: Any, kwargs: dict[str, Any]) -> dict[str, np.ndarray]:
+        pipes = pipelines_of(model)
+        with ExitStack() as stack:
+            for pipe, prefix in zip(pipes, ("", "refiner "), strict=False):
+                stack.enter_context(
+                    intercepted(pipe, "encode_prompt", partial(self._encode, f"{prefix}text"))
+                )
+                for name in ("controlnet", "unet"):
+                    if (module := getattr(pipe, name, None)) is not None:
+                        stand_in = _StandIn(module, partial(self._denoise, prefix + name, module))
+                        stack.enter_context(replaced(pipe, name, stand_in))
+            stack.enter_context(intercepted(getattr(pipes[-1], "vae", None), "decode", self._decode))
+            model(**kwargs)
+        return {name: np.concatenate(parts) for name, parts in self._outputs.items()}
+
+    def _encode(self, name: str, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        embeddings = encode(*args, **kwargs)
+        for embedding in embeddings:
+            if embedding is not None:
+                self._keep(name, embedding)
+        return embeddings
+
+    def _denoise(self, name: str, module: Any, sample: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        call = self._calls[name]
+        self._calls[name] += 1
+        if call < CHECKED_CALLS:
+            counter = _flop_counter() if self._count_flops else None
+            sample, kwargs = self._noise_like(sample, f"sample {call}"), self._conditioned(kwargs)
+            with counter or nullcontext():
+                output = module(sample, *args, **kwargs)
+            self._latest[name] = output, counter.get_total_flops() if counter else 0
+            if name != "controlnet":  # its residuals show in the UNet's output
+                self._keep(name, output[0])
+        output, flops = self._latest[name]
+        self.flops += flops
+        return output
+
+    def _decode(self, decode: Callable[..., Any], latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        output = decode(self._noise_like(latents, "latents"), *args, **kwargs)
+        self._keep("decode", output[0])
+        return output
+
+    def _conditioned(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Replace the text embeddings, by the same tensors at every step, as in a real loop."""
+        result = dict(kwargs)
+        for key, value in kwargs.items():
+            if key in ("encoder_hidden_states", "text_embeds"):
+                label = f"{key} {tuple(value.shape)}"
+                if label not in self._conditioning:
+                    self._conditioning[label] = self._noise_like(value, label)
+                result[key] = self._conditioning[label]
+            elif key == "added_cond_kwargs" and value is not None:
+                result[key] = self._conditioned(value)
+        return result
+
+    def _noise_like(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(label.encode()))
+        return torch.empty_like(tensor).copy_(torch.randn(tensor.shape, generator=generator).to(self._dtype))
+
+    def _keep(self, name: str, tensor: torch.Tensor) -> None:
+        self._outputs[name].append(tensor.float().cpu().numpy().flatten())
+
+
+class _StandIn:
+    """Passes for `module` in a pipeline, but has its calls go to `call`."""
+
+    def __init__(self, module: Any, call: Callable[..., Any]) -> None:
+        self._module = module
+        self._call = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for the pipelines' isinstance checks
+        return self._module.__class__
+
+
+def _flop_counter() -> FlopCounterMode:
+    def attention(query: Any, key: Any, value: Any, *_args: Any, **_kwargs: Any) -> int:
+        return sdpa_flop_count(query, key, value)
+
+    on_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return FlopCounterMode(display=False, custom_mapping={on_cpu: attention})
