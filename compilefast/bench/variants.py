@@ -59,7 +59,10 @@ def find(name: object, defined: dict[str, Variant]) -> Variant:
     if isinstance(name, str) and ":" in name and name not in defined:
         return Variant(name.strip(), checked_function(name))
     known = VARIANTS | defined
-    return known[choose("variant", name, [*known, "package.module:function"])]
+    try:
+        return known[choose("variant", name, known)]
+    except BadInput as error:
+        raise BadInput(f"{error}, or package.module:function") from error
 
 
 def checked_function(path: object) -> str:

@@ -64,9 +64,9 @@ def comparison_table(comparisons: list[Comparison], base: Run, new: Run, thresho
                 item.workload.describe(),
                 item.variant,
                 item.verdict,
-                *(number(speed and speed.wall_ms, ".1f") for speed in speeds),
+                *(number(speed.wall_ms if speed else None, ".1f") for speed in speeds),
                 _change(item.time_ratio),
-                *(number(speed and speed.it_per_s, ".1f") for speed in speeds),
+                *(number(speed.it_per_s if speed else None, ".1f") for speed in speeds),
             ]
         )
         for side, row in (("base", item.base), ("new", item.new)):

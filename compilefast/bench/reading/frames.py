@@ -46,10 +46,10 @@ def _identity(row: Row, run: Run) -> dict[str, Any]:
 def _figures(row: Row, rows: summary.Rows) -> dict[str, float]:
     speed = summary.speed_of(row)
     figures = {
-        "it_per_s": speed and speed.it_per_s,
-        "wall_ms": speed and speed.wall_ms,
+        "it_per_s": speed.it_per_s if speed else None,
+        "wall_ms": speed.wall_ms if speed else None,
         **{f"{stage}_ms": speed.stage_ms[stage] if speed else None for stage in summary.STAGES},
-        "tflop_per_s": speed and speed.tflop_per_s,
+        "tflop_per_s": speed.tflop_per_s if speed else None,
         "first_image_s": summary.first_image_s(row),
         "first_image_warm_s": row.first_image_s.get("warm"),
         "images_to_pay_off": summary.images_to_pay_off(row, rows),

@@ -100,7 +100,7 @@ def emit(tables: Iterable[Table], format_name: str) -> None:
 
 
 def markdown_text(text: str) -> str:
-    marked = re.sub(r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-])", r"\\\1", one_line(text))
+    marked = re.sub(r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?=.))", r"\\\1", one_line(text))
     return html.escape(marked, quote=False)
 
 

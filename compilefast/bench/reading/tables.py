@@ -42,11 +42,11 @@ def speed_table(workload: Workload, rows: Rows) -> Table:
             [
                 row.variant,
                 row.status,
-                number(speed and speed.it_per_s, ".1f"),
-                number(speed and speed.wall_ms, ".0f"),
+                number(speed.it_per_s if speed else None, ".1f"),
+                number(speed.wall_ms if speed else None, ".0f"),
                 *("-" if ratio is None or baseline is row else str(ratio) for ratio, baseline in ratios),
                 *(number(speed.stage_ms[stage] if speed else None, ".1f") for stage in summary.STAGES),
-                number(speed and speed.tflop_per_s, ".3g"),
+                number(speed.tflop_per_s if speed else None, ".3g"),
             ]
         )
     header = ["variant", "status", "it/s", "wall ms", *(f"over {label} (95%)" for label in baselines)]
@@ -111,7 +111,7 @@ def headline_table(run: Run, variant: str = "fused") -> Table:
         lines.append(
             [
                 f"{summary.label_of(workload, run)}, {size}, {workload.steps} steps",
-                *(number(speed and speed.it_per_s, ".1f") for speed in speeds),
+                *(number(speed.it_per_s if speed else None, ".1f") for speed in speeds),
                 str(summary.speedup(rows.get(variant), rows.get(STOCK)) or "-"),
                 " / ".join(number(start, ".0f", " s") for start in starts),
             ]

@@ -121,7 +121,7 @@ class Runner:
         command = str(job.next_command)
         job.commands_done += 1
         self.ledger.record(job, command, answer)
-        if command in ("start", "check"):
+        if job.next_command is None and job.role != "reference":
             for other in self.jobs:
                 if other.role == "timed" and other.rows[0] is job.rows[0]:
                     other.resident_bytes = answer["resident_bytes"]

@@ -34,8 +34,11 @@ def with_torch_compile(pipe: Any, mode: str) -> None:
     if has_controlnet:
         _compile(pipe.controlnet, mode)
     for name in ("text_encoder", "text_encoder_2"):
-        if getattr(pipe, name, None) is not None:
-            _compile(getattr(pipe, name), mode, copies_outputs=True)
+        encoder = getattr(pipe, name, None)
+        if encoder is not None and not _is_compiled(encoder):
+            if hasattr(pipe, "text_encoder_2"):
+                _install_output_hooks(encoder)
+            _compile(encoder, mode, copies_outputs=True)
     if hasattr(pipe, "vae"):
         # An upcast moves the weights at every image, and each move would cost a new capture.
         moves = (
@@ -46,8 +49,19 @@ def with_torch_compile(pipe: Any, mode: str) -> None:
             _compile(half, without_graphs if moves else mode)
 
 
+def _is_compiled(module: Any) -> bool:
+    """True of the components that the refiner shares with the base."""
+    return "forward" in vars(module)
+
+
+@torch.no_grad()
+def _install_output_hooks(encoder: Any) -> None:
+    """transformers does that when first asked for hidden states, under a lock that would break the graph."""
+    encoder(torch.zeros(1, 1, dtype=torch.long, device=encoder.device), output_hidden_states=True)
+
+
 def _compile(module: Any, mode: str, begins_step: bool = True, copies_outputs: bool = False) -> None:
-    if "forward" in vars(module):  # shared with a pipeline that is already compiled
+    if _is_compiled(module):
         return
     module.to(memory_format=torch.channels_last)
     # Static shapes: the base and the refiner run the same code, which Dynamo would take for changing sizes.
