@@ -26,3 +26,8 @@ MODELS = {
     "sdxl-refiner": ModelInfo("SDXL base, then the refiner for 30% of the steps", 1024, 30, 5.73e9, 2.7, 4),
     "cifar10": ModelInfo(f"{CIFAR10_CHECKPOINT}, trained; always at 32 px with DDIM", 32, 50, 3.6e7, 0.5),
 }
+
+
+def steps_text(model: str, steps: int) -> str:
+    refined = f" + {int(steps * REFINER_STRENGTH)}" if model == "sdxl-refiner" else ""
+    return f"{steps}{refined} steps"

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from compilefast.bench.catalog import steps_text
 from compilefast.bench.decoding import decode
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import MIB, read_text, write_atomically
@@ -48,7 +49,8 @@ class Workload:
         size = f"{'tiny, ' if self.tiny else ''}{self.height}x{self.width}"
         sources = " and ".join(filter(None, [self.checkpoint, self.second_checkpoint]))
         weights = f"{self.weights} weights" + (f" from {sources}" if sources else "")
-        return f"{size}, {self.steps} steps, batch {self.batch}, {self.dtype}, {self.scheduler}, {weights}"
+        steps = steps_text(self.model, self.steps)
+        return f"{size}, {steps}, batch {self.batch}, {self.dtype}, {self.scheduler}, {weights}"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
+from compilefast.bench.catalog import steps_text
 from compilefast.bench.errors import BadInput
 from compilefast.bench.reading.render import one_line
 from compilefast.bench.reading.summary import STAGES
@@ -90,7 +92,7 @@ def _figure(frame: pd.DataFrame, title: str, hardware: str) -> Figure:
     sizes = frame.groupby("workload").size()
     columns, lines = min(len(sizes), _PANELS_A_ROW), math.ceil(len(sizes) / _PANELS_A_ROW)
     size = (max(7.5, 4.4 * columns), 0.8 + lines * (1.2 + 0.32 * sizes.max()))
-    figure = Figure(figsize=size, layout="constrained")
+    figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(hspace=0.08))
     facts = ", ".join(filter(None, [hardware, " and ".join(frame["weights"].unique()) + " weights"]))
     figure.suptitle(f"{title}\n{one_line(facts)}", parse_math=False)
     return figure
@@ -104,7 +106,7 @@ def _panels(figure: Figure, frame: pd.DataFrame, unit: str) -> Iterator[tuple[An
             math.ceil(len(groups) / _PANELS_A_ROW), min(len(groups), _PANELS_A_ROW), index + 1
         )
         first = rows.iloc[0]
-        title = f"{label}, {first['height']}x{first['width']}, {first['steps']} steps"
+        title = f"{label}, {first['height']}x{first['width']}, {steps_text(first['model'], first['steps'])}"
         axes.set_title(textwrap.fill(title, 45), fontsize="medium", parse_math=False)
         axes.set_yticks(
             range(len(rows)), [one_line(name)[-40:] for name in rows["variant"]], parse_math=False

@@ -11,6 +11,8 @@ import rich.table
 from rich.text import Text
 
 _PIPED_WIDTH = 250  # a file has no edge to wrap at
+_ROOMY_WIDTH = 150
+_UNBROKEN_WIDTH = 22
 _STYLE = (
     "body{font-family:sans-serif;margin:2em}table{border-collapse:collapse}"
     "th,td{padding:.2em .7em;border-bottom:1px solid #ccc;text-align:right}.text{text-align:left}"
@@ -39,9 +41,12 @@ def show(tables: Iterable[Table]) -> None:
             box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
         )
         for index, name in enumerate(table.header):
-            grid.add_column(
-                Text(name), justify="left" if index < table.text_columns else "right", overflow="fold"
-            )
+            side: rich.console.JustifyMethod = "left" if index < table.text_columns else "right"
+            # In a narrow terminal headers wrap first, and only long cells after them.
+            widest = max((len(row[index]) for row in table.rows), default=0)
+            least = max(min(widest, _UNBROKEN_WIDTH), *map(len, name.split()))
+            width = least if console.width < _ROOMY_WIDTH and widest <= _UNBROKEN_WIDTH else None
+            grid.add_column(Text(name), justify=side, overflow="fold", width=width)
         for row in table.rows:
             grid.add_row(*(Text(one_line(cell)) for cell in row))
         console.print(Text(one_line(table.title), style="bold"))

@@ -2,6 +2,7 @@
 
 import math
 
+from compilefast.bench.catalog import steps_text
 from compilefast.bench.reading import summary
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.reading.summary import Rows
@@ -14,7 +15,8 @@ _KERNEL_NAME_CHARACTERS = 100
 def report(run: Run) -> list[Table]:
     tables = [environment_table(run)]
     for workload, rows in summary.by_workload(run).items():
-        tables += [speed_table(workload, rows), cost_table(workload, rows, run.caches)]
+        tables += [speed_table(workload, rows), stage_table(workload, rows)]
+        tables.append(cost_table(workload, rows, run.caches))
     return tables
 
 
@@ -45,15 +47,22 @@ def speed_table(workload: Workload, rows: Rows) -> Table:
                 number(speed.it_per_s if speed else None, ".1f"),
                 number(speed.wall_ms if speed else None, ".0f"),
                 *("-" if ratio is None or baseline is row else str(ratio) for ratio, baseline in ratios),
-                *(number(speed.stage_ms[stage] if speed else None, ".1f") for stage in summary.STAGES),
-                number(speed.tflop_per_s if speed else None, ".3g"),
             ]
         )
     header = ["variant", "status", "it/s", "wall ms", *(f"over {label} (95%)" for label in baselines)]
-    header += ["text ms", "denoise ms", "VAE ms", "rest ms", "TFLOP/s"]
     notes = [f"{row.variant}: {row.status}: {row.cause}" for row in rows.values() if row.cause]
     notes += [f"{row.variant}: {note}" for row in rows.values() for note in row.notes]
     return Table(title_of(workload, rows), header, lines, notes + _group_notes(rows), text_columns=2)
+
+
+def stage_table(workload: Workload, rows: Rows) -> Table:
+    lines = [
+        [row.variant, *(f"{ms:.1f}" for ms in speed.stage_ms.values()), number(speed.tflop_per_s, ".3g")]
+        for row in rows.values()
+        if (speed := summary.speed_of(row))
+    ]
+    header = ["variant", *(f"{stage} ms" for stage in summary.STAGES.values()), "TFLOP/s"]
+    return Table(f"{workload.model}: stages, {weights_of([*rows.values()])}", header, lines)
 
 
 def cost_table(workload: Workload, rows: Rows, caches: str) -> Table:
@@ -110,7 +119,7 @@ def headline_table(run: Run, variant: str = "fused") -> Table:
         starts = [summary.first_image_s(rows[name]) if name in rows else None for name in (STOCK, variant)]
         lines.append(
             [
-                f"{summary.label_of(workload, run)}, {size}, {workload.steps} steps",
+                f"{summary.label_of(workload, run)}, {size}, {steps_text(workload.model, workload.steps)}",
                 *(number(speed.it_per_s if speed else None, ".1f") for speed in speeds),
                 str(summary.speedup(rows.get(variant), rows.get(STOCK)) or "-"),
                 " / ".join(number(start, ".0f", " s") for start in starts),

@@ -1,0 +1,60 @@
+from compilefast.bench import suite
+from compilefast.bench.running import plan
+from compilefast.bench.running.jobs import GIB, memory_needed, next_to_admit
+
+
+def jobs_of(name, has_filled_cache=False, **flags):
+    settings = suite.settings_of(name, flags)
+    cases = plan.cases_of(settings, "cuda")
+    for case in cases:
+        case.row.status = "pending"
+        case.row.first_image_s = {"cold": 1.0} if has_filled_cache else {}
+    return plan.jobs_for(cases, settings.caches, lambda row: has_filled_cache)
+
+
+def waves(jobs, budget):
+    """Admit all that fits, let it finish, and repeat."""
+    while jobs:
+        while batch := next_to_admit(jobs, budget):
+            for job in batch:
+                job.admitted = True
+        yield [job for job in jobs if job.admitted]
+        jobs = [job for job in jobs if not job.admitted]
+
+
+def test_the_headline_run_on_an_80_gb_card():
+    order = list(waves(jobs_of("headline"), 77.5 * GIB))
+    assert [job.name for job in order[0][:2]] == [
+        "sdxl-refiner torch-compile (cold)",
+        "sdxl-refiner inductor (cold)",
+    ]
+    assert all(memory_needed(wave) <= 77.5 * GIB for wave in order)
+    for model in ("sd15", "sd21", "controlnet", "sdxl", "sdxl-refiner"):
+        places = [
+            (job.role, index)
+            for index, wave in enumerate(order)
+            for job in wave
+            if job.workload.model == model
+        ]
+        timed = [index for role, index in places if role == "timed"]
+        assert len(timed) == 5
+        assert len(set(timed)) == 1
+        assert max(index for role, index in places if role != "timed") < timed[0]
+
+
+def test_a_small_card_splits_a_model_but_keeps_the_close_races_together():
+    order = waves(jobs_of("headline", has_filled_cache=True, models=["sd15"]), 14 * GIB)
+    assert [[job.variant.name for job in wave] for wave in order][1:] == [
+        ["torch-compile", "inductor", "fused"],
+        ["eager", "xformers"],
+    ]
+
+
+def test_what_seems_too_large_still_gets_its_try():
+    assert [len(wave) for wave in waves(jobs_of("quick"), 1)] == [1, 1, 1]
+
+
+def test_a_second_try_has_the_device_to_itself():
+    jobs = jobs_of("headline", models=["sd15"])
+    jobs[1].alone = True
+    assert [jobs[1]] in list(waves(jobs, 1000 * GIB))
