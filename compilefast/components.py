@@ -110,6 +110,11 @@ def why_unsupported(classes: Collection[type]) -> str | None:
     return "attention slicing is enabled" if sliced else None
 
 
+def installs_hooks(kwargs: dict[str, Any]) -> bool:
+    """transformers hooks a model's layers when first asked for their outputs, as SDXL does."""
+    return kwargs.get("output_hidden_states") is True or kwargs.get("output_attentions") is True
+
+
 def numbers_as_tensors(role: Role, named: dict[str, Any]) -> dict[str, Tensor]:
     """Replacements for arguments that would otherwise cost a compile for each value."""
     sample = named.get("sample")

@@ -5,7 +5,7 @@ from diffusers.models.autoencoders.vae import Decoder
 from torch import nn
 
 import compilefast
-from tests.pipelines.twins import Twins
+from tests.pipelines.twins import Twins, tiny
 
 
 def test_outputs_are_right_and_safe_to_keep_and_the_config_is_scoped(device):
@@ -44,6 +44,15 @@ def test_a_whole_pipeline(configs):
     pair.check_changes({"controlnet_conditioning_scale": 0.3}, {"controlnet_conditioning_scale": 1.5})
     assert pair.stats.compiles == compiles == len(configs) >= 4
     assert all(config["layout_optimization"] and not config["epilogue_fusion"] for config in configs)
+
+
+def test_hidden_states_do_not_break_the_graph(configs):
+    eager, fast = tiny("sdxl").text_encoder, compilefast.compile(tiny("sdxl").text_encoder, engine="inductor")
+    with torch.no_grad():
+        for tokens in torch.randint(100, (2, 1, 77)):
+            states = [model(tokens, output_hidden_states=True).hidden_states for model in (fast, eager)]
+            torch.testing.assert_close(*states)
+    assert len(configs) == 1
 
 
 def test_a_hook_added_later_is_not_ignored(configs):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from compilefast import torch_internals as internals
-from compilefast.components import Role, xformers_read_as_attention
+from compilefast.components import Role, installs_hooks, xformers_read_as_attention
 from compilefast.counters import Counters
 from compilefast.engines.watch import Watch
 from compilefast.graph.nodes import Spec
@@ -39,10 +39,15 @@ class InductorEngine:
         code = _forward.__code__.replace(co_name=f"forward_{next(_serial_numbers)}")
         self._forward = types.FunctionType(code, globals())
         self._compiled = torch.compile(self._forward, backend=self._compile_graph)
+        self._has_hooks = False
 
     def run(self, module: nn.Module, call: Call, timestep: Any) -> Any:
         snapshot = self._watch.current(module)
         require_plain_inference(itertools.chain(snapshot.weights.tensors, call.tensors))
+        args, kwargs = call.arguments
+        if not self._has_hooks and installs_hooks(kwargs):
+            _forward(module, args, kwargs)  # in eager, as it takes a lock that would break the graph
+            self._has_hooks = True
         device = next((tensor.device for tensor in call.tensors if tensor.is_cuda), None)
         with (
             _shared_pool,
@@ -50,11 +55,11 @@ class InductorEngine:
             xformers_read_as_attention(module, snapshot.classes),
         ):
             if device is None:
-                return self._copied_out(self._compiled(module, *call.arguments))
+                return self._copied_out(self._compiled(module, args, kwargs))
             internals.share_inductor_graphs_with_this_thread()
             graphs_before = internals.inductor_graph_count(device)
             torch.compiler.cudagraph_mark_step_begin()
-            result = self._copied_out(self._compiled(module, *call.arguments))
+            result = self._copied_out(self._compiled(module, args, kwargs))
             self._counters.count("captures", max(0, internals.inductor_graph_count(device) - graphs_before))
             return result
 

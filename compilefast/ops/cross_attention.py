@@ -31,8 +31,8 @@ class Tiles(NamedTuple):
 
 
 def choose_tiles(head_size: int, projected: bool) -> Tiles:
-    if projected:
-        return Tiles(queries=128, warps=4)
+    if projected or head_size <= 80:
+        return Tiles(queries=128, warps=8)
     return Tiles(queries=64, warps=4)
 
 
