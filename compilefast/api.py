@@ -42,8 +42,7 @@ def compile(target: Target, **options: Any) -> Target:
             uninstall(module)
             install(module, name, parsed)
     if processor := image_processor_of(target):
-        wanted = parsed.engine == "fused" and "image_conversion" not in parsed.disable
-        (convert_on_device if wanted else convert_on_host)(processor)
+        (convert_on_host if "image_conversion" in parsed.disable else convert_on_device)(processor)
     return target
 
 

@@ -65,3 +65,14 @@ def test_a_hook_added_later_is_not_ignored(configs):
         model.conv_out.register_forward_hook(lambda module, inputs, output: -output)
         torch.testing.assert_close(model(x), -plain)
     assert compilefast.stats(model).fast_calls == 1
+
+
+def test_a_hook_added_in_the_middle_of_the_loop_is_not_ignored(configs):
+    def add_hook(pipe, step, timestep, tensors):
+        if step == 0:
+            pipe.unet.conv_out.register_forward_hook(lambda module, inputs, output: -output)
+        return tensors
+
+    pair = Twins("sd15", "cpu", engine="inductor")
+    pair.check(falls_back="custom Python code", callback_on_step_end=add_hook, output_type="latent")
+    assert compilefast.stats(pair.fast.unet).fast_calls == 1

@@ -16,6 +16,7 @@ from compilefast.graph.nodes import Spec
 from compilefast.options import Options
 from compilefast.runtime.buffers import allocate, copy_all
 from compilefast.runtime.call import Call, require_plain_inference
+from compilefast.runtime.reuse import continues
 
 CONFIG = {"layout_optimization": True, "conv_1x1_as_mm": True}
 # Past Dynamo's own limit of 8, a few sizes and LoRAs would send a module back to eager in silence.
@@ -40,9 +41,14 @@ class InductorEngine:
         self._forward = types.FunctionType(code, globals())
         self._compiled = torch.compile(self._forward, backend=self._compile_graph)
         self._has_hooks = False
+        self._timestep: Any = None
 
     def run(self, module: nn.Module, call: Call, timestep: Any) -> Any:
-        snapshot = self._watch.current(module)
+        # Dynamo guards all but hooks itself. Both guards in full would take longer than a short step.
+        snapshot = self._watch.latest
+        if not (snapshot and continues(self._timestep, timestep) and snapshot.nothing_was_added()):
+            snapshot = self._watch.current(module)
+        self._timestep = timestep
         require_plain_inference(itertools.chain(snapshot.weights.tensors, call.tensors))
         args, kwargs = call.arguments
         if not self._has_hooks and installs_hooks(kwargs):

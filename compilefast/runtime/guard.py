@@ -38,19 +38,22 @@ class Snapshot:
         self._root_class = type(module)
         self._objects = walk.objects[1:]  # without the root, which has to stay free to die
         self._containers = walk.containers
-        self._layout = self._read_layout()
+        self._sizes = list(map(len, self._containers))
+        self._types = list(map(type, self._objects))
         self._contents = list(chain.from_iterable(self._containers))
 
     def still_holds(self, module: nn.Module) -> bool:
         return (
             type(module) is self._root_class
-            and self._read_layout() == self._layout
+            and self.nothing_was_added()
+            and list(map(type, self._objects)) == self._types
             and all(map(operator.is_, chain.from_iterable(self._containers), self._contents))
             and describe_memory(self.weights.tensors) == self.weights.memory
         )
 
-    def _read_layout(self) -> tuple[list[int], list[type]]:
-        return list(map(len, self._containers)), list(map(type, self._objects))
+    def nothing_was_added(self) -> bool:
+        """The cheapest part of the check. It sees a new hook or attribute, but no changed value."""
+        return list(map(len, self._containers)) == self._sizes
 
 
 class _Walk:

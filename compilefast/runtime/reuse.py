@@ -37,11 +37,12 @@ def describe_visit(execution: Execution, weights: Weights, call: Call, timestep:
     return Visit(execution, call.signature, weights, weights.versions(), timestep, held, state)
 
 
-def continues(before: Visit, timestep: Any) -> bool:
+def continues(before: Any, timestep: Any) -> bool:
     return (
-        isinstance(timestep, Tensor)
-        and shares_storage(timestep, before.timestep)
-        and bool(timestep.storage_offset() > before.timestep.storage_offset())
+        isinstance(before, Tensor)
+        and isinstance(timestep, Tensor)
+        and shares_storage(timestep, before)
+        and bool(timestep.storage_offset() > before.storage_offset())
     )
 
 
@@ -53,7 +54,7 @@ def first_stale_stage(before: Visit | None, now: Visit | None) -> Stage:
         or now.weights is not before.weights
         or now.versions is None
         or now.versions != before.versions
-        or not continues(before, now.timestep)
+        or not continues(before.timestep, now.timestep)
     ):
         return Stage.WEIGHTS
     if now.conditioning_state is None or now.conditioning_state != before.conditioning_state:

@@ -83,7 +83,7 @@ class Runner:
         return (
             before is not None
             and before.weights is weights
-            and continues(before, timestep)
+            and continues(before.timestep, timestep)
             and before.signature == call.signature
             and not before.execution.program.written_inputs
             and weights.are_in_place()
