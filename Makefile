@@ -16,6 +16,10 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m compilefast.bench $(ARGS)
 
+report: $(INSTALLED)
+	$(BIN)/python -m compilefast.bench publish
+	$(BIN)/python notebooks/execute.py
+
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
