@@ -50,6 +50,7 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
         metavar="VARIANT",
         help=", ".join([*VARIANTS, "module:function"]),
     )
+    add("--kind", help="steady: one request, repeated (default); serving: sizes and LoRAs change too")
     add("--size", help=f"one side, or HEIGHTxWIDTH: multiples of 8, up to {settings.MAX_SIZE}")
     add("--steps", help=f"up to {settings.MAX_STEPS}")
     add("--batch", help=f"images per call, up to {settings.MAX_BATCH}")
@@ -61,6 +62,7 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
     add("--weights-note", metavar="TEXT", help="a remark on the weights, which tables show")
     add("--prompts", metavar="FILE", help="a text file with one prompt a line")
     add("--rounds", help=f"timed images per row, 2 to {settings.MAX_ROUNDS} (default: 10)")
+    add("--requests", help=f"in a serving row's soak, up to {settings.MAX_REQUESTS} (default: 200)")
     add("--caches", help="both: first images from empty, then warm caches (default); cold; shared: your own")
 
     add = parser.add_argument_group("how to run").add_argument

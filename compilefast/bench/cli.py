@@ -9,7 +9,7 @@ from compilefast.bench import results, suite
 from compilefast.bench.arguments import parse
 from compilefast.bench.catalog import MODELS
 from compilefast.bench.errors import BadInput
-from compilefast.bench.reading import bars, compare, render, tables
+from compilefast.bench.reading import bars, compare, render, serving_tables, tables
 from compilefast.bench.reading.render import Table
 from compilefast.bench.variants import VARIANTS
 
@@ -39,14 +39,16 @@ def _report(arguments: Namespace) -> int:
     run = results.read(arguments.file)
     if arguments.format == "csv":
         print(frames.as_csv(run), end="")
+    elif arguments.bars:
+        render.emit(bars.bar_tables(run), arguments.format)
     else:
-        render.emit([bars.bar_table(run)] if arguments.bars else tables.report(run), arguments.format)
+        render.emit([*tables.report(run), *serving_tables.report(run)], arguments.format)
     if arguments.plots:
         from compilefast.bench.reading import plots
 
-        for kind, plot in plots.PLOTS.items():
+        for kind in plots.kinds_of(run):
             path = arguments.plots / f"{arguments.file.stem}-{kind}.png"
-            plots.save(plot(frames.summary_frame(run), run.environment.hardware), path)
+            plots.save(plots.draw(kind, run), path)
             print(f"wrote {path}", file=sys.stderr)
     return 0
 

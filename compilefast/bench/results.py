@@ -27,6 +27,9 @@ OUT_OF_MEMORY = "out of memory"
 SPOILED = "spoiled"
 INACCURATE = "inaccurate"
 
+STEADY = "steady"  # the same request again and again
+SERVING = "serving"  # that, and requests whose size and LoRA change
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -43,14 +46,15 @@ class Workload:
     weights: str = "random"
     checkpoint: str | None = None
     second_checkpoint: str | None = None
-    kind: str = "steady"  # the same request again and again
+    kind: str = STEADY
 
     def describe(self) -> str:
         size = f"{'tiny, ' if self.tiny else ''}{self.height}x{self.width}"
         sources = " and ".join(filter(None, [self.checkpoint, self.second_checkpoint]))
         weights = f"{self.weights} weights" + (f" from {sources}" if sources else "")
         steps = steps_text(self.model, self.steps)
-        return f"{size}, {steps}, batch {self.batch}, {self.dtype}, {self.scheduler}, {weights}"
+        kind = ", serving" if self.kind == SERVING else ""
+        return f"{size}, {steps}, batch {self.batch}, {self.dtype}, {self.scheduler}, {weights}{kind}"
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,57 @@ class Errors:
     against_eager: float | None
 
 
+@dataclass(frozen=True)
+class Request:
+    """What a serving workload asks for."""
+
+    height: int
+    width: int
+    change: str = ""  # what is new in a timed request; `traffic` has the values
+    lora: int | None = None  # its seed
+    scale: float = 1.0  # given to `set_adapters`
+    call_scale: float | None = None  # given to the call
+
+    def describe(self) -> str:
+        lora = "" if self.lora is None else f", LoRA {self.lora} at {self.scale:g}"
+        call = "" if self.call_scale is None else f", call scale {self.call_scale:g}"
+        return f"{self.height}x{self.width}{lora}{call}"
+
+
+@dataclass(frozen=True)
+class Timed:
+    """One request's latency."""
+
+    request: Request
+    wall_ms: float
+    setup_ms: float = 0.0  # loading and choosing its LoRA, which `wall_ms` leaves out
+    finite: bool = True
+    while_preparing: bool = False  # other workers may have been busy
+
+
+@dataclass(frozen=True)
+class Checked:
+    """One request of the soak, against the eager twin."""
+
+    request: Request
+    reserved_bytes: int
+    accuracy: dict[str, Errors]
+    stale_accuracy: dict[str, Errors] = field(default_factory=dict)  # eager's, had it missed this switch
+    fault: str = ""
+
+
+@dataclass
+class Serving:
+    """What a serving row has beyond a steady one."""
+
+    soak_requests: int = 0  # as planned; with 0 the variant gets only the stream
+    stream: list[Timed] = field(default_factory=list)
+    changes: list[Timed] = field(default_factory=list)
+    lora_samples: list[Sample] = field(default_factory=list)  # interleaved with the row's samples
+    soak: list[Checked] = field(default_factory=list)
+    soak_fallbacks: dict[str, int] = field(default_factory=dict)
+
+
 @dataclass
 class Row:
     """One workload under one variant."""
@@ -106,6 +161,15 @@ class Row:
     rewrites: dict[str, int] = field(default_factory=dict)
     fallbacks: dict[str, int] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
+    serving: Serving | None = None
+
+    @property
+    def soak_requests(self) -> int:
+        return self.serving.soak_requests if self.serving else 0
+
+    @property
+    def awaits_soak(self) -> bool:
+        return self.serving is not None and len(self.serving.soak) < self.serving.soak_requests
 
     @property
     def key(self) -> tuple[Workload, str]:

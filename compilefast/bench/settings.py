@@ -10,16 +10,20 @@ from typing import Any
 from compilefast.bench.catalog import MODELS, TINY_SIZE, TINY_STEPS
 from compilefast.bench.errors import BadInput, choose
 from compilefast.bench.files import MIB, read_text
-from compilefast.bench.results import Workload
+from compilefast.bench.results import SERVING, STEADY, Workload
+from compilefast.bench.traffic import SOAK_MULTIPLE, SOAK_REQUESTS
 from compilefast.bench.variants import Variant
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 SCHEDULERS = ("euler", "ddim", "pndm", "dpm++", "published")
 CACHES = ("both", "cold", "shared")
+KINDS = (STEADY, SERVING)
+SERVING_MODELS = ("sd15", "sd21", "controlnet", "sdxl")
 MIN_SIZE, MAX_SIZE = 64, 4096
 MAX_BATCH = 64
 MAX_STEPS = 999
 MAX_ROUNDS = 1000
+MAX_REQUESTS = 1000
 MAX_TEXT_BYTES = MIB
 MAX_PROMPT_CHARACTERS = 2000
 
@@ -37,10 +41,11 @@ PROMPTS = (
 
 @dataclass(frozen=True)
 class Settings:
-    models: list[dict[str, Any]]  # each has "model", and any other key of WORKLOAD_KEYS
+    models: list[dict[str, Any]]  # each has "model", and perhaps "without" and keys of WORKLOAD_KEYS
     variants: list[Variant]
     rounds: int = 10
     caches: str = "both"
+    requests: int = SOAK_REQUESTS
     prompts: list[str] = field(default_factory=lambda: list(PROMPTS))
     suite: str | None = None
 
@@ -63,6 +68,13 @@ def _size(value: object) -> tuple[int, int]:
     if height % 8 or width % 8:
         raise BadInput(f"{value!r} is not valid; give multiples of 8 from {MIN_SIZE} to {MAX_SIZE}")
     return height, width
+
+
+def _requests(value: object) -> int:
+    count = whole_number(value, SOAK_MULTIPLE, MAX_REQUESTS)
+    if count % SOAK_MULTIPLE:
+        raise BadInput(f"{value!r} is not valid; give a multiple of {SOAK_MULTIPLE}, up to {MAX_REQUESTS}")
+    return count
 
 
 def _dtype(value: object) -> str:
@@ -110,6 +122,7 @@ def _prompts(value: object) -> list[str]:
 Check = Callable[[Any], Any]
 
 WORKLOAD_KEYS: dict[str, Check] = {
+    "kind": partial(choose, "kind", choices=KINDS),
     "size": _size,
     "steps": partial(whole_number, low=1, high=MAX_STEPS),
     "batch": partial(whole_number, low=1, high=MAX_BATCH),
@@ -124,6 +137,7 @@ RUN_KEYS: dict[str, Check] = {
     "rounds": partial(whole_number, low=2, high=MAX_ROUNDS),
     "caches": partial(choose, "value", choices=CACHES),
     "prompts": _prompts,
+    "requests": _requests,
 }
 
 
@@ -150,6 +164,9 @@ def workload_of(entry: dict[str, Any], device: str) -> Workload:
         raise BadInput(f"second_checkpoint is not valid for {model}; valid models: controlnet, sdxl-refiner")
     if entry.get("tiny") and (first or second):
         raise BadInput("tiny models have random weights; give either tiny or a checkpoint")
+    kind = entry.get("kind", STEADY)
+    if kind == SERVING and model not in SERVING_MODELS:
+        raise BadInput(f"kind: serving is not valid for {model}; valid models: {', '.join(SERVING_MODELS)}")
 
     trained = [bool(first) or model == "cifar10", *([bool(second)] if has_second else [])]
     tiny = entry.get("tiny", device == "cpu") and not any(trained)
@@ -172,4 +189,5 @@ def workload_of(entry: dict[str, Any], device: str) -> Workload:
         weights="trained" if all(trained) else "partly trained" if any(trained) else "random",
         checkpoint=first,
         second_checkpoint=second,
+        kind=kind,
     )

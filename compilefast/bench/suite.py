@@ -10,6 +10,7 @@ from compilefast.bench import variants
 from compilefast.bench.catalog import MODELS
 from compilefast.bench.errors import BadInput, choose, spelling
 from compilefast.bench.files import read_text
+from compilefast.bench.results import SERVING
 from compilefast.bench.settings import MAX_TEXT_BYTES, RUN_KEYS, WORKLOAD_KEYS, Check, Settings, checked, text
 from compilefast.bench.variants import Variant
 
@@ -43,8 +44,14 @@ def settings_of(suite: str | None, flags: dict[str, Any]) -> Settings:
     for name, count in Counter(variant.name for variant in chosen).items():
         if count > 1:
             raise BadInput(f"variants: {name!r} is given twice; to repeat one, define it again in a suite")
+    models = [workload_keys(values) | entry | workload_keys(given) for entry in entries]
+    for entry in models:
+        if "without" in entry:
+            entry["without"] = [variants.find(name, defined).name for name in entry["without"]]
+    if "requests" in given and all(entry.get("kind") != SERVING for entry in models):
+        raise BadInput("--requests goes with --suite serving, or --kind serving")
     return Settings(
-        models=[workload_keys(values) | entry | workload_keys(given) for entry in entries],
+        models=models,
         variants=chosen,
         suite=path.stem if path else None,
         **{key: values[key] for key in RUN_KEYS if key in values},
@@ -91,7 +98,7 @@ def _names(value: object) -> list[Any]:
 
 
 def _models(value: object) -> list[dict[str, Any]]:
-    keys = WORKLOAD_KEYS | {"model": lambda name: choose("model", name, MODELS)}
+    keys = WORKLOAD_KEYS | {"model": lambda name: choose("model", name, MODELS), "without": _names}
     entries = []
     for item in _names(value):
         entry = checked(item, keys) if isinstance(item, dict) else {"model": keys["model"](item)}

@@ -2,7 +2,7 @@
 
 import importlib.util
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from compilefast.bench.errors import BadInput, choose
@@ -52,6 +52,13 @@ VARIANTS = {
         compilefast_variant("fused", {"engine": "fused"}, "compilefast's own engine"),
     )
 }
+
+
+def for_changing_sizes(variant: Variant) -> Variant:
+    """Static shapes would have stock compile at every size. Torch's default turns dynamic at the second."""
+    if variant.function != _TORCH_COMPILE:
+        return variant
+    return replace(variant, options={"dynamic": None} | variant.options)
 
 
 def find(name: object, defined: dict[str, Variant]) -> Variant:

@@ -73,3 +73,25 @@ def stock_without_code_generation(pipe):
         recipes.with_torch_compile(pipe, "reduce-overhead")
     finally:
         torch.compile = real
+
+
+def ignores_lora_switches(pipe):
+    """The first adapter that is chosen stays on."""
+    set_adapters, chosen = pipe.set_adapters, []
+
+    def set_first(names, scales):
+        chosen.append(names)
+        set_adapters(chosen[0], scales)
+
+    pipe.set_adapters = set_first
+
+
+def keeps_its_first_size(pipe):
+    """SDXL is told the image's size as conditioning, and this goes on telling it the first."""
+    time_ids, made = pipe._get_add_time_ids, []
+
+    def first_time_ids(*args, **kwargs):
+        made.append(time_ids(*args, **kwargs))
+        return made[0]
+
+    pipe._get_add_time_ids = first_time_ids

@@ -1,33 +1,46 @@
 """The bars that compilefast holds itself to, judged from one run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
-from compilefast.bench.reading import summary
+from compilefast.bench.reading import serving, summary
 from compilefast.bench.reading.render import Table
 from compilefast.bench.reading.summary import Rows
 from compilefast.bench.reading.tables import weights_of
-from compilefast.bench.results import Run
+from compilefast.bench.results import OK, Row, Run
+from compilefast.bench.traffic import LORA_RANK
 from compilefast.bench.variants import EAGER, STOCK
 
 FUSED = "fused"
 Measure = Callable[[Rows], float | None]
+Source = TypeVar("Source")
 
 
 @dataclass(frozen=True)
-class Bar:
+class Bar(Generic[Source]):
     name: str
-    measure: Measure
+    measure: Callable[[Source], float | None]
     limit: float
     spec: str  # for str.format
     at_least: bool = False
 
-    def cell(self, rows: Rows) -> str:
-        value = self.measure(rows)
+    @property
+    def goal(self) -> str:
+        return f"{'at least' if self.at_least else 'at most'} {self.spec.format(self.limit)}"
+
+    def is_met(self, source: Source) -> bool | None:
+        """None where it was not measured."""
+        value = self.measure(source)
         if value is None:
+            return None
+        return value >= self.limit if self.at_least else value <= self.limit
+
+    def cell(self, source: Source) -> str:
+        met = self.is_met(source)
+        if met is None:
             return "not measured"
-        met = value >= self.limit if self.at_least else value <= self.limit
-        return self.spec.format(value) + ("" if met else " (missed)")
+        return self.spec.format(self.measure(source)) + ("" if met else " (missed)")
 
 
 def _over_stock(variant: str, metric: str) -> Measure:
@@ -65,12 +78,52 @@ BARS = (
 )
 
 
+SERVING_BARS: tuple[Bar[Row], ...] = (
+    Bar("first image at an unseen size, over a warm one", serving.new_size_s, 2, "{:+.2f} s"),
+    Bar("first image after switching LoRA, over a warm one", serving.new_lora_s, 2, "{:+.2f} s"),
+    Bar("first image after changing a scale, over a warm one", serving.new_scale_s, 2, "{:+.2f} s"),
+    Bar(
+        f"it/s with an unfused rank-{LORA_RANK} LoRA, over none",
+        serving.lora_speed_ratio,
+        0.97,
+        "{:.3f}x",
+        at_least=True,
+    ),
+    Bar("soak, requests that differ from eager", serving.soak_differing, 0, "{:.0f}"),
+    Bar("soak, growth of reserved memory in the second half", serving.soak_memory_growth, 0.05, "{:+.1%}"),
+    Bar("soak, fallbacks", serving.soak_fallbacks, 0, "{:.0f}"),
+)
+
+
+def bar_tables(run: Run) -> list[Table]:
+    """Each kind of row has its own bars."""
+    steady = replace(run, rows=[row for row in run.rows if row.serving is None])
+    for_serving = serving_bar_tables(run)
+    return for_serving if for_serving and not steady.rows else [bar_table(steady), *for_serving]
+
+
+def serving_bar_tables(run: Run) -> list[Table]:
+    """One, or none if no row was to have LoRAs and a soak."""
+    columns, notes = {}, []
+    for row, measured in serving.rows_of(run):
+        if not row.soak_requests:
+            continue
+        label = f"{summary.label_of(row.workload, run)}, {row.variant}"
+        columns[label] = row
+        if requests := [check.request for check in measured.soak]:
+            sizes, loras = {(each.height, each.width) for each in requests}, {each.lora for each in requests}
+            notes.append(
+                f"{label}: a soak of {len(requests)} requests over {len(sizes)} sizes and {len(loras)} LoRAs."
+            )
+        if row.status != OK:
+            notes.append(f"{label}: {row.status}" + (f": {row.cause}" if row.cause else ""))
+    lines = [[bar.name, bar.goal, *map(bar.cell, columns.values())] for bar in SERVING_BARS]
+    title = f"Serving bars on {run.environment.hardware}, {weights_of([*columns.values()])}"
+    return [Table(title, ["figure", "bar", *columns], lines, notes, text_columns=2)] if columns else []
+
+
 def bar_table(run: Run) -> Table:
     groups = summary.by_workload(run)
-    lines = [
-        [bar.name, f"{'at least' if bar.at_least else 'at most'} {bar.spec.format(bar.limit)}"]
-        + [bar.cell(rows) for rows in groups.values()]
-        for bar in BARS
-    ]
+    lines = [[bar.name, bar.goal] + [bar.cell(rows) for rows in groups.values()] for bar in BARS]
     header = ["figure", "bar", *(summary.label_of(workload, run) for workload in groups)]
     return Table(f"Bars on {run.environment.hardware}, {weights_of(run.rows)}", header, lines, text_columns=2)

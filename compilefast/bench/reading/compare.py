@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from compilefast.bench.errors import BadInput, choose
-from compilefast.bench.reading import summary
+from compilefast.bench.reading import serving, summary
+from compilefast.bench.reading.bars import SERVING_BARS
 from compilefast.bench.reading.ratios import Ratio
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.results import OK, Row, Run, Workload
@@ -11,6 +12,7 @@ from compilefast.bench.results import OK, Row, Run, Workload
 DEFAULT_THRESHOLD = 0.05
 FASTER, SLOWER, SAME, INCONCLUSIVE = "faster", "slower", "same", "inconclusive"
 FAILED, NEW, MISSING = "failed", "new", "missing"
+MISSED_BAR = "missed a bar"
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,11 @@ class Comparison:
     base: Row | None
     new: Row | None
     time_ratio: Ratio | None  # new over base, by wall clock
+    lost_bars: tuple[str, ...] = ()
 
     @property
     def blocks(self) -> bool:
-        return self.verdict in (SLOWER, FAILED)
+        return self.verdict in (SLOWER, FAILED, MISSED_BAR)
 
 
 def verdict_of(time_ratio: Ratio, threshold: float) -> str:
@@ -51,7 +54,14 @@ def compare(
         before, after = (
             _only(run, name, " to ".join(pair)) for run, name in zip((base, new), pair, strict=True)
         )
-    return [_judge(*key, before.get(key), after.get(key), threshold) for key in before | after]
+    comparisons = []
+    for workload, variant in before | after:
+        rows = before.get((workload, variant)), after.get((workload, variant))
+        comparisons.append(_judge(workload, variant, *rows, threshold))
+        base_lora, new_lora = map(serving.with_lora, rows)
+        if base_lora or new_lora:
+            comparisons.append(_judge(workload, f"{variant} with a LoRA", base_lora, new_lora, threshold))
+    return comparisons
 
 
 def comparison_table(comparisons: list[Comparison], base: Run, new: Run, threshold: float) -> Table:
@@ -69,6 +79,7 @@ def comparison_table(comparisons: list[Comparison], base: Run, new: Run, thresho
                 *(number(speed.it_per_s if speed else None, ".1f") for speed in speeds),
             ]
         )
+        notes += [f"{item.workload.model}, {item.variant}: {lost}" for lost in item.lost_bars]
         for side, row in (("base", item.base), ("new", item.new)):
             if row is not None and row.status != OK:
                 status = f"{row.status}: {row.cause}" if row.cause else row.status
@@ -99,7 +110,19 @@ def _judge(
         verdict = FAILED
     else:
         verdict = NEW if new is not None and new.status == OK else MISSING
-    return Comparison(workload, variant, verdict, base, new, time_ratio)
+    lost = _lost_bars(base, new) if base and new else ()
+    if lost and verdict not in (SLOWER, FAILED):
+        verdict = MISSED_BAR
+    return Comparison(workload, variant, verdict, base, new, time_ratio, lost)
+
+
+def _lost_bars(base: Row, new: Row) -> tuple[str, ...]:
+    """A stall is measured once and has no interval, so it counts only where it crosses its bar."""
+    return tuple(
+        f"{bar.name} went from {bar.cell(base)} to {bar.cell(new)}; the bar is {bar.goal}"
+        for bar in SERVING_BARS
+        if bar.is_met(base) and bar.is_met(new) is False
+    )
 
 
 def _change(ratio: Ratio | None) -> str:

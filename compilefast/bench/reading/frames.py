@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from compilefast.bench.reading import summary
-from compilefast.bench.results import Row, Run, Sample
+from compilefast.bench.reading import serving, summary
+from compilefast.bench.results import Request, Row, Run, Sample
 from compilefast.bench.variants import EAGER, STOCK
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -28,6 +28,21 @@ def sample_frame(run: Run) -> pd.DataFrame:
         for index, sample in enumerate(row.samples)
     ]
     bare = ["model", "variant", *(field.name for field in fields(Sample))]
+    return pd.DataFrame(records, columns=None if records else bare)
+
+
+def request_frame(run: Run) -> pd.DataFrame:
+    """`height` and `width` are the request's."""
+    records = [
+        _identity(row, run)
+        | {"part": name, "request": index + 1}
+        | asdict(timed.request)
+        | {"wall_ms": timed.wall_ms, "setup_ms": timed.setup_ms, "while_preparing": timed.while_preparing}
+        for row, measured in serving.rows_of(run)
+        for name, part in (("stream", measured.stream), ("changes", measured.changes))
+        for index, timed in enumerate(part)
+    ]
+    bare = ["model", "variant", "part", "request", *(field.name for field in fields(Request)), "wall_ms"]
     return pd.DataFrame(records, columns=None if records else bare)
 
 
@@ -65,4 +80,6 @@ def _figures(row: Row, rows: summary.Rows) -> dict[str, float]:
             ratio = summary.speedup(row, rows.get(baseline), metric)
             for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high")):
                 figures[f"{prefix}_over_{name}{suffix}"] = getattr(ratio, part, None)
+    if row.serving is not None:
+        figures |= {figure.__name__: figure(row) for figure in serving.FIGURES}
     return {name: float("nan") if value is None else value for name, value in figures.items()}

@@ -1,22 +1,28 @@
-"""Plots of the frame that `compilefast.bench.load` gives.
+"""Plots of the frames that `compilefast.bench.load` gives.
 
-Every bar is named beside it and carries its value, so no reader depends on telling colours apart.
+Every bar is named beside it and carries its value, and every line has its own marker, so no reader depends
+on telling colours apart.
 """
 
 import math
 import textwrap
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from compilefast.bench.catalog import steps_text
 from compilefast.bench.errors import BadInput
+from compilefast.bench.reading import frames, serving
 from compilefast.bench.reading.render import one_line
 from compilefast.bench.reading.summary import STAGES
+from compilefast.bench.results import OK, Run
+from compilefast.bench.traffic import SEEN
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 _BLUE, _ORANGE, _GREEN, _PURPLE, _SKY, _GREY = (
@@ -33,6 +39,7 @@ _STAGE_STYLES = {
     "vae": (_GREEN, "xx"),
     "other": (_PURPLE, ".."),
 }
+_LINE_STYLES = ((_GREY, "s"), (_ORANGE, "^"), (_GREEN, "D"), (_PURPLE, "v"), (_SKY, "P"))
 _PANELS_A_ROW = 3
 
 
@@ -75,7 +82,46 @@ def startup(frame: pd.DataFrame, hardware: str = "") -> Figure:
     return figure
 
 
+def latency(frame: pd.DataFrame, hardware: str = "") -> Figure:
+    """Takes the frame of ``load(path, requests=True)``."""
+    if "part" not in frame:
+        raise BadInput("the latency plot needs the frame of load(path, requests=True)")
+    stream = frame[frame["part"] == "stream"]
+    figure = _figure(stream, "Latency over a stream of changing sizes, lower is better", hardware)
+    groups = stream.groupby("workload", sort=False)
+    figure.set_size_inches(9, 0.8 + 3.2 * len(groups))
+    others = (name for name in stream["variant"].unique() if name != "fused")
+    styles = dict(zip(others, cycle(_LINE_STYLES))) | {"fused": (_BLUE, "o")}
+    for index, (label, rows) in enumerate(groups):
+        axes = figure.add_subplot(len(groups), 1, index + 1)
+        lines, names = [], []
+        for (name, status), own in rows.groupby(["variant", "status"], sort=False):
+            colour, marker = styles[name]
+            lines += axes.plot(own["request"], own["wall_ms"] / 1000, color=colour, marker=marker)
+            names.append(one_line(name)[-40:] + ("" if status == OK else f" ({status})"))
+        for text in axes.legend(lines, names, frameon=False).get_texts():
+            text.set_parse_math(False)
+        _label_requests(axes, rows.drop_duplicates("request"))
+        axes.set_title(
+            f"{label}, {steps_text(rows.iloc[0]['model'], rows.iloc[0]['steps'])}",
+            fontsize="medium",
+            parse_math=False,
+        )
+    return figure
+
+
 PLOTS = {"speed": speed, "stages": stages, "startup": startup}
+
+
+def kinds_of(run: Run) -> list[str]:
+    has_stream = any(measured.stream for _, measured in serving.rows_of(run))
+    return [*PLOTS, *(["latency"] if has_stream else [])]
+
+
+def draw(kind: str, run: Run) -> Figure:
+    if kind == "latency":
+        return latency(frames.request_frame(run), run.environment.hardware)
+    return PLOTS[kind](frames.summary_frame(run), run.environment.hardware)
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -123,6 +169,20 @@ def _label_bars(axes: Any, rows: pd.DataFrame, values: pd.Series, spec: str) -> 
         end, text = (0, status) if math.isnan(value) else (value, spec.format(value))
         axes.annotate(text, (end, place), (3, 0), textcoords="offset points", va="center", parse_math=False)
     axes.set_xlim(0, 1.2 * values.fillna(0).max() or 1)
+
+
+def _label_requests(axes: Any, requests: pd.DataFrame) -> None:
+    names = [
+        f"{each.height}x{each.width}" + ("" if each.change == SEEN else f"\n{one_line(each.change)}")
+        for each in requests.itertuples()
+    ]
+    axes.set_xticks(requests["request"], names, fontsize="small", parse_math=False)
+    axes.set_yscale("log")  # a compile takes hundreds of times as long as an image
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set_ylabel("wall clock (s)")
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _add_legend(figure: Figure) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from compilefast.bench import results
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import MIB, read_text, write_atomically
-from compilefast.bench.reading import bars, compare, frames, plots, render, summary, tables
+from compilefast.bench.reading import bars, compare, plots, render, serving_tables, summary, tables
 from compilefast.bench.reading.render import Table
 from compilefast.bench.results import Run
 
@@ -30,7 +30,7 @@ def publish(root: Path) -> list[Path]:
     for name, run in runs.items():
         for kind in _plot_kinds(run):
             images.append(root / "results" / f"{name}-{kind}.png")
-            plots.save(plots.PLOTS[kind](frames.summary_frame(run), run.environment.hardware), images[-1])
+            plots.save(plots.draw(kind, run), images[-1])
     return [*texts, *images]
 
 
@@ -71,7 +71,9 @@ def _section(name: str, run: Run) -> str:
     images = [f"![{kind} of each variant](../results/{name}-{kind}.png)\n" for kind in _plot_kinds(run)]
     parts = [f"## results/{re.sub(r'[^A-Za-z0-9.-]', '-', name)}.json\n"]
     parts += [render.as_markdown(leading)] if leading else []
-    return "\n".join([*parts, *images, render.as_markdown(tables.report(run))])
+    return "\n".join(
+        [*parts, *images, render.as_markdown([*tables.report(run), *serving_tables.report(run)])]
+    )
 
 
 def _gain_table(run: Run) -> Table:
@@ -87,6 +89,8 @@ def _gain_table(run: Run) -> Table:
 
 
 def _plot_kinds(run: Run) -> list[str]:
+    if "latency" in plots.kinds_of(run):
+        return ["latency"]
     return {"ablation": ["stages"], "noise": []}.get(run.suite or "", ["speed"])
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from compilefast.bench import results
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import portable, write_atomically
-from compilefast.bench.reading import render, tables
+from compilefast.bench.reading import render, serving_tables, tables
 from compilefast.bench.results import PENDING, Environment, Run
 from compilefast.bench.running import caches, plan
 from compilefast.bench.running.ledger import Ledger
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     interrupted = _run_until_interrupted(runner)
 
     kernels = [tables.kernel_table(row, top) for row, top in runner.top_kernels]
-    render.show([*tables.report(record), *kernels])
+    render.show([*tables.report(record), *serving_tables.report(record), *kernels])
     if any(row.status == PENDING for row in record.rows):
         timeline.say(
             f"Unfinished. To go on, repeat the command with: --resume -o {shlex.quote(str(ledger.path))}"

@@ -1,10 +1,10 @@
 """The processes of a run, and which of them may share the device's memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from compilefast.bench.catalog import MODELS
-from compilefast.bench.results import Row, Workload
+from compilefast.bench.results import SERVING, Row, Workload
 from compilefast.bench.running.process import Worker
 from compilefast.bench.variants import EAGER, VARIANTS, Variant
 
@@ -12,11 +12,13 @@ GIB = 2**30
 PROCESS_BYTES = 0.75 * GIB  # a CUDA context with its libraries, or on the CPU the interpreter
 MEGAPIXEL_BYTES = 4 * GIB  # decoding 1024x1024 pixels in half precision
 DERIVED_WEIGHTS_SHARE = 0.2  # packed copies, until a process has measured them
+LORAS_SHARE = 0.3  # a soak's LoRAs, and the weights that they are merged into
 
-Role = Literal["cold", "reference", "timed"]
+Role = Literal["cold", "reference", "soak", "timed"]
 COMMANDS: dict[Role, tuple[str, ...]] = {
     "cold": ("load", "build", "start"),  # fills its caches, and exits after the first image
     "reference": ("load", "build", "reference"),
+    "soak": ("load", "build", "start", "soak"),  # untimed, so it runs beside others
     "timed": ("load", "build", "start", "check"),  # then waits for the rounds
 }
 
@@ -33,16 +35,39 @@ class Job:
     commands_done: int = 0
     had_company: bool = False
     resident_bytes: int | None = None  # measured, where known
+    commands: tuple[str, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.commands = COMMANDS[self.role]
+        if self.role == "reference" and any(row.awaits_soak for row in self.rows):
+            self.commands = ("load", "build", "eager_twin", "reference", "fp32_twin")
+        elif self.role == "timed" and self.serves:
+            # The check would warm the stream up, so it comes later. Minutes of compiling cannot wait for a
+            # quiet machine.
+            opening = ("open_stream",) if self.variant.startup == "minutes" else ()
+            self.commands = ("load", "build", "start", *opening)
+
+    @property
+    def serves(self) -> bool:
+        return self.workload.kind == SERVING
+
+    @property
+    def commands_alone(self) -> tuple[str, ...]:
+        """What a timed job does before its rounds, once no other worker is busy."""
+        if not self.serves:
+            return ()
+        return ("stream", "changes", "check") if self.rows[0].soak_requests else ("stream", "check")
 
     @property
     def name(self) -> str:
         variant = "fp32 reference" if self.role == "reference" else self.variant.name
-        return f"{self.workload.model} {variant}" + (" (cold)" if self.role == "cold" else "")
+        return f"{self.workload.model} {variant}" + (
+            f" ({self.role})" if self.role in ("cold", "soak") else ""
+        )
 
     @property
     def next_command(self) -> str | None:
-        commands = COMMANDS[self.role]
-        return commands[self.commands_done] if self.commands_done < len(commands) else None
+        return self.commands[self.commands_done] if self.commands_done < len(self.commands) else None
 
     @property
     def busy(self) -> bool:
@@ -55,7 +80,7 @@ def reference_job(workload: Workload, rows: list[Row]) -> Job:
 
 def longest_first(jobs: list[Job]) -> list[Job]:
     def order(job: Job) -> tuple[bool, bool, float]:
-        slow_compile = job.role == "cold" and job.variant.startup == "minutes"
+        slow_compile = (job.role == "cold" or job.serves) and job.variant.startup == "minutes"
         return job.role == "timed", not slow_compile, -MODELS[job.workload.model].compile_effort
 
     return sorted(jobs, key=order)
@@ -84,7 +109,10 @@ def _candidates(jobs: list[Job]) -> list[list[Job]]:
     timed = [job for job in jobs if job.admitted and job.role == "timed"]
     if timed and all(job.next_command is None for job in timed):
         return []  # a newcomer would hold up those that are ready
-    unprepared = {job.workload for job in jobs if job.role != "timed"}
+    # A soak and its twin take minutes, in which stock can compile.
+    unprepared = {
+        job.workload for job in jobs if job.role == "cold" or (job.role != "timed" and not job.serves)
+    }
     batches: dict[object, list[Job]] = {}
     for job in waiting:
         if job.workload not in unprepared:
@@ -96,7 +124,12 @@ def _candidates(jobs: list[Job]) -> list[list[Job]]:
 def memory_needed(jobs: list[Job]) -> float:
     """Timed jobs run one at a time and release what they can, so they share one image's working memory."""
     shared = max((_working_bytes(job.workload) for job in jobs if job.role == "timed"), default=0.0)
-    return shared + sum(PROCESS_BYTES + _held_bytes(job) for job in jobs)
+    held = {job: PROCESS_BYTES + _held_bytes(job) for job in jobs}
+    # A second pipeline, for the LoRAs, is built only once the jobs that prepare have ended.
+    timing = sum(
+        held[job] * (2 if "changes" in job.commands_alone else 1) for job in jobs if job.role == "timed"
+    )
+    return shared + max(sum(held.values()), timing)
 
 
 def _held_bytes(job: Job) -> float:
@@ -105,10 +138,13 @@ def _held_bytes(job: Job) -> float:
     workload = job.workload
     weights = 0 if workload.tiny else MODELS[workload.model].parameters * _item_bytes(workload)
     if job.role == "reference":
+        weights *= 1 + (LORAS_SHARE if "eager_twin" in job.commands else 0)
         return (weights + _working_bytes(workload)) * 4 / _item_bytes(workload)
     if job.variant.startup == "none":
         return weights
     derived = DERIVED_WEIGHTS_SHARE * weights if job.variant.startup == "seconds" else 0
+    if job.role == "soak":  # it never releases the blocks of past sizes
+        derived += LORAS_SHARE * weights + _working_bytes(workload)
     return weights + derived + _working_bytes(workload)  # CUDA graphs keep their working memory
 
 

@@ -1,12 +1,13 @@
 """Turns workers' answers into rows, and keeps the result file up to date."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from compilefast.bench import results
-from compilefast.bench.results import INACCURATE, OK, PENDING, SPOILED, Row, Run, Workload
-from compilefast.bench.running import accuracy
+from compilefast.bench import results, traffic
+from compilefast.bench.results import INACCURATE, OK, PENDING, SPOILED, Row, Run, Serving, Timed, Workload
+from compilefast.bench.running import accuracy, soak
 from compilefast.bench.running.jobs import Job
 
 
@@ -16,6 +17,8 @@ class Ledger:
         self.path = path
         self._references: dict[Workload, dict[str, Any]] = {}
         self._checks: dict[Job, dict[str, Any]] = {}
+        self._twins: dict[tuple[Workload, str], dict[str, Any]] = {}
+        self._soaks: dict[Job, dict[str, Any]] = {}
 
     def save(self) -> None:
         results.write(self.run, self.path)
@@ -37,10 +40,15 @@ class Ledger:
             self._checks[job] = answer
         elif command == "build" and job.role != "reference":
             row.vae_dtype, row.scheduler_class = answer["vae_dtype"], answer["scheduler_class"]
-        elif command == "start":
+        elif command == "start" and job.role != "soak":
             for state in self._cache_states(job):
                 row.first_image_s.setdefault(state, answer["seconds"])
             self.save()
+        if row.serving is not None:
+            self._record_serving(job, row.serving, command, answer)
+
+    def can_judge(self, job: Job) -> bool:
+        return job.workload in self._references and not job.rows[0].awaits_soak
 
     def judge(self, job: Job) -> None:
         """Apply the accuracy gate to a prepared job. One that fails it is timed all the same."""
@@ -55,7 +63,10 @@ class Ledger:
 
     def add_sample(self, row: Row, answer: dict[str, Any]) -> None:
         row.samples.append(answer["sample"])
-        row.peak_memory_bytes = max(row.peak_memory_bytes or 0, answer["peak_memory_bytes"])
+        if row.serving is not None and "lora_sample" in answer:
+            row.serving.lora_samples.append(answer["lora_sample"])
+        if answer["peak_memory_bytes"] is not None:
+            row.peak_memory_bytes = max(row.peak_memory_bytes or 0, answer["peak_memory_bytes"])
         row.rewrites, row.fallbacks = answer["rewrites"], answer["fallbacks"]
         if answer["short_of_memory"]:
             add_note(row, "the allocator ran short of memory during timing, which costs time")
@@ -64,7 +75,9 @@ class Ledger:
         elif answer["activity"]:
             row.status, row.cause = SPOILED, f"{_counts(answer['activity'])} during round {len(row.samples)}"
         elif len(row.samples) >= self.run.rounds:
-            cause = accuracy.why_inaccurate(row.accuracy)
+            cause = accuracy.why_inaccurate(row.accuracy) or (
+                soak.why_wrong(row.serving) if row.serving else None
+            )
             row.status, row.cause = (INACCURATE, cause) if cause else (OK, "")
         self.save()
 
@@ -73,6 +86,36 @@ class Ledger:
             if row.status == PENDING:
                 row.status, row.cause = status, cause
         self.save()
+
+    def _record_serving(self, job: Job, serving: Serving, command: str, answer: Any) -> None:
+        if command == "start" and job.role == "timed":
+            first = traffic.stream(job.workload)[0]
+            serving.stream = [Timed(first, 1000 * answer["seconds"], while_preparing=True)]
+        elif command in ("open_stream", "stream"):
+            serving.stream += [
+                replace(timed, while_preparing=command != "stream") for timed in answer["timed"]
+            ]
+        elif command == "changes":
+            serving.changes = answer
+        elif command == "soak":
+            self._soaks[job] = answer
+        elif command in ("eager_twin", "fp32_twin"):
+            self._twins[job.workload, command] = answer
+        self._judge_soaks()
+        self.save()
+
+    def _judge_soaks(self) -> None:
+        """Those whose twin has finished too."""
+        for job in list(self._soaks):
+            row = job.rows[0]
+            if row.serving is None or (job.workload, "fp32_twin") not in self._twins:
+                continue
+            answer = self._soaks.pop(job)
+            twins = (self._twins[job.workload, name] for name in ("eager_twin", "fp32_twin"))
+            row.serving.soak = soak.checks_of(job.workload, answer, *twins)
+            row.serving.soak_fallbacks = answer["fallbacks"]
+            if answer["short_of_memory"]:
+                add_note(row, "the allocator ran short of memory during the soak, which can hide growth")
 
     def _cache_states(self, job: Job) -> tuple[str, ...]:
         if self.run.caches != "both":

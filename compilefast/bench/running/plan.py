@@ -1,5 +1,6 @@
 """From settings to the rows of a run, new or resumed, and the jobs that will fill them."""
 
+import importlib.util
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,11 +11,11 @@ import huggingface_hub
 from compilefast.bench.catalog import CIFAR10_CHECKPOINT
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import portable
-from compilefast.bench.results import PENDING, SKIPPED, Row, Run, Workload
+from compilefast.bench.results import PENDING, SERVING, SKIPPED, Row, Run, Serving, Workload
 from compilefast.bench.running.jobs import Job, longest_first, reference_job
 from compilefast.bench.running.ledger import add_note
 from compilefast.bench.settings import Settings, workload_of
-from compilefast.bench.variants import Variant, why_unavailable
+from compilefast.bench.variants import Variant, for_changing_sizes, why_unavailable
 
 
 @dataclass
@@ -37,12 +38,19 @@ def cases_of(settings: Settings, device: str) -> list[Case]:
         if any(case.row.workload == recorded for case in cases):
             raise BadInput(f"models: {workload.model} ({recorded.describe()}) is given twice")
         for variant in settings.variants:
+            if variant.name in entry.get("without", ()):
+                continue
+            serving = None
+            if workload.kind == SERVING:
+                variant, serving = for_changing_sizes(variant), _serving_for(variant, settings)
             definition = {"function": variant.function, "options": variant.options}
-            row = Row(recorded, variant.name, weights_note=entry.get("weights_note", ""))
+            row = Row(recorded, variant.name, weights_note=entry.get("weights_note", ""), serving=serving)
             row.definition = json.loads(json.dumps(definition, default=str))
             if reason := why_unavailable(variant, device):
                 row.status, row.cause = SKIPPED, reason
             cases.append(Case(workload, variant, row))
+    if not cases:
+        raise BadInput("every variant is left out by a model's `without`; choose others with --variants")
     return cases
 
 
@@ -68,6 +76,9 @@ def resume(earlier: Run, fresh: Run, cases: list[Case], retry_failed: bool) -> N
             earlier.rows[places[row.key]] = case.row
         elif row.definition != case.row.definition:
             raise BadInput(f"cannot resume: the file defines the variant {row.variant!r} in another way")
+        elif row.soak_requests != case.row.soak_requests:
+            planned = f"requests {row.soak_requests}, and this run {case.row.soak_requests}"
+            raise BadInput(f"cannot resume: the file has {planned}")
         else:
             case.row = row
     for row in (case.row for case in cases if case.row.status == PENDING):
@@ -87,8 +98,19 @@ def jobs_for(cases: list[Case], caches: str, has_filled_cache: Callable[[Row], b
         cached = "cold" in case.row.first_image_s and has_filled_cache(case.row)
         if caches == "both" and case.variant.startup != "none" and not cached:
             jobs.append(Job("cold", case.workload, case.variant, [case.row]))
+        if case.row.awaits_soak:
+            jobs.append(Job("soak", case.workload, case.variant, [case.row]))
         jobs.append(Job("timed", case.workload, case.variant, [case.row]))
     return longest_first(jobs)
+
+
+def _serving_for(variant: Variant, settings: Settings) -> Serving:
+    """Eager has nothing that could go stale, and Inductor would compile for minutes at each LoRA."""
+    if variant.startup != "seconds":
+        return Serving()
+    if importlib.util.find_spec("peft") is None:
+        raise BadInput("a serving run loads LoRAs, for which diffusers needs peft: pip install peft")
+    return Serving(soak_requests=settings.requests)
 
 
 def _check_checkpoints(workload: Workload) -> None:

@@ -95,14 +95,27 @@ class Runner:
             job.worker.ask(str(job.next_command))
             return
         variables = caches.variables_for(job, self._cache_folder(job), self.ledger.run.caches)
-        if self.limits.jobs > 1 and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+        # A serving run's only slow compile gets every core, as it would on a server.
+        has_cores_to_itself = (
+            job.serves and sum(other.variant.startup == "minutes" for other in self.jobs) < 2
+        )
+        if (
+            self.limits.jobs > 1
+            and not has_cores_to_itself
+            and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ
+        ):
             variables["TORCHINDUCTOR_COMPILE_THREADS"] = str(
                 max(1, (self.ledger.run.environment.cores or 1) // 4)
             )
         job.worker = process.Worker(self._log(job), variables, self.limits.timeout_s)
         device = self.ledger.run.environment.device
         job.worker.ask(
-            "load", workload=job.workload, variant=job.variant, device=device, prompts=self.prompts
+            "load",
+            workload=job.workload,
+            variant=job.variant,
+            device=device,
+            prompts=self.prompts,
+            soak_requests=max(row.soak_requests for row in job.rows),
         )
 
     def _collect_replies(self) -> None:
@@ -121,7 +134,7 @@ class Runner:
         command = str(job.next_command)
         job.commands_done += 1
         self.ledger.record(job, command, answer)
-        if job.next_command is None and job.role != "reference":
+        if job.next_command is None and job.role in ("cold", "timed"):
             for other in self.jobs:
                 if other.role == "timed" and other.rows[0] is job.rows[0]:
                     other.resident_bytes = answer["resident_bytes"]
@@ -130,6 +143,8 @@ class Runner:
             self.timeline.say(f"{job.name}: first image in {answer['seconds']:.1f} s{held}")
         elif command == "reference":
             self.timeline.say(f"{job.name}: made in {seconds:.1f} s")
+        elif command not in ("load", "build", "check"):
+            self._say_done(job, command, seconds)
         if job.next_command is None and job.role != "timed":
             self._end([job])
             if job.role == "cold":
@@ -140,6 +155,12 @@ class Runner:
         admitted = [job for job in self.jobs if job.admitted]
         for workload in dict.fromkeys(job.workload for job in admitted):
             group = [job for job in admitted if job.workload == workload]
+            if not all(map(self.ledger.can_judge, group)):
+                self._start_again(group)
+                continue
+            group = [job for job in group if self._serve(job)]
+            if not group:
+                continue
             number = 1 + max(row.group or 0 for row in self.ledger.run.rows)
             for job in group:
                 self.ledger.judge(job)
@@ -155,6 +176,27 @@ class Runner:
             for job in group:
                 self._finish(job)
             self._end(group)
+
+    def _start_again(self, group: list[Job]) -> None:
+        """A soak or its twin is to be tried alone, and needs the memory that these hold."""
+        self._end(group)
+        self.jobs += [Job(job.role, job.workload, job.variant, job.rows, job.alone) for job in group]
+
+    def _serve(self, job: Job) -> bool:
+        """Whether the job came through the commands that need a quiet machine."""
+        for command in job.commands_alone:
+            if job.worker is None:
+                break
+            status, answer = job.worker.call(command)
+            if status == OK:
+                self.ledger.record(job, command, answer)
+                self._say_done(job, command, time.monotonic() - job.worker.asked_at)
+            else:
+                self._fail(job, status, answer)
+        return job.worker is not None
+
+    def _say_done(self, job: Job, command: str, seconds: float) -> None:
+        self.timeline.say(f"{job.name}: {command.replace('_', ' ')} took {seconds:.1f} s")
 
     def _measure(self, job: Job, round_index: int) -> None:
         row = job.rows[0]

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from compilefast.bench.errors import BadInput
-from compilefast.bench.results import CRASHED, OK, OUT_OF_MEMORY, SKIPPED
+from compilefast.bench.results import CRASHED, OK, OUT_OF_MEMORY, SERVING, SKIPPED
 from compilefast.bench.variants import XFORMERS
 
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "alloc_failed", "can't allocate memory", "memoryerror")
@@ -41,11 +41,14 @@ def _die_with_runner() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _load(**arguments: Any) -> Any:
+def _load(soak_requests: int = 0, **arguments: Any) -> Any:
     if arguments["variant"].function == XFORMERS:
         _preload_cuda12_runtime()
+    from compilefast.bench.worker.serving import ServingSession
     from compilefast.bench.worker.session import Session
 
+    if arguments["workload"].kind == SERVING:
+        return ServingSession(soak_requests=soak_requests, **arguments)
     return Session(**arguments)
 
 

@@ -25,20 +25,24 @@ def with_xformers(pipe: Any) -> None:
         raise BadInput(f"xformers has no kernels for this machine: {str(error).splitlines()[0]}") from error
 
 
-def with_torch_compile(pipe: Any, mode: str) -> None:
-    """Stock torch.compile as a careful user sets it up, on the components that compilefast takes."""
+def with_torch_compile(pipe: Any, mode: str, dynamic: bool | None = False) -> None:
+    """Stock torch.compile as a careful user sets it up, on the components that compilefast takes.
+
+    Shapes are static unless asked: the base and the refiner run the same code, which Dynamo would take
+    for changing sizes.
+    """
     # A CUDA graph's outputs last until the next step begins. The ControlNet's go to the UNet within
     # one step and the UNet's are used at once, so only the text encoders' need copying.
     has_controlnet = getattr(pipe, "controlnet", None) is not None
-    _compile(pipe.unet, mode, begins_step=not has_controlnet)
+    _compile(pipe.unet, mode, dynamic, begins_step=not has_controlnet)
     if has_controlnet:
-        _compile(pipe.controlnet, mode)
+        _compile(pipe.controlnet, mode, dynamic)
     for name in ("text_encoder", "text_encoder_2"):
         encoder = getattr(pipe, name, None)
         if encoder is not None and not _is_compiled(encoder):
             if hasattr(pipe, "text_encoder_2"):
                 _install_output_hooks(encoder)
-            _compile(encoder, mode, copies_outputs=True)
+            _compile(encoder, mode, dynamic, copies_outputs=True)
     if hasattr(pipe, "vae"):
         # An upcast moves the weights at every image, and each move would cost a new capture.
         moves = (
@@ -46,7 +50,7 @@ def with_torch_compile(pipe: Any, mode: str) -> None:
         )
         without_graphs = "max-autotune-no-cudagraphs" if mode == "max-autotune" else "default"
         for half in (pipe.vae.encoder, pipe.vae.decoder):
-            _compile(half, without_graphs if moves else mode)
+            _compile(half, without_graphs if moves else mode, dynamic)
 
 
 def _is_compiled(module: Any) -> bool:
@@ -60,12 +64,13 @@ def _install_output_hooks(encoder: Any) -> None:
     encoder(torch.zeros(1, 1, dtype=torch.long, device=encoder.device), output_hidden_states=True)
 
 
-def _compile(module: Any, mode: str, begins_step: bool = True, copies_outputs: bool = False) -> None:
+def _compile(
+    module: Any, mode: str, dynamic: bool | None, begins_step: bool = True, copies_outputs: bool = False
+) -> None:
     if _is_compiled(module):
         return
     module.to(memory_format=torch.channels_last)
-    # Static shapes: the base and the refiner run the same code, which Dynamo would take for changing sizes.
-    compiled = torch.compile(module.forward, mode=mode, dynamic=False)
+    compiled = torch.compile(module.forward, mode=mode, dynamic=dynamic)
 
     @functools.wraps(module.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -139,15 +139,18 @@ class Session:
         probe = Probe(self.dtype, count_flops=True)
         return answer | {"fp32": probe.run(self.model, self._kwargs(0)), "flops": probe.flops}
 
-    def _kwargs(self, seed: int, steps: int | None = None) -> dict[str, Any]:
+    def _kwargs(
+        self, seed: int, steps: int | None = None, size: tuple[int, int] | None = None
+    ) -> dict[str, Any]:
         workload = self.workload
+        height, width = size or (workload.height, workload.width)
         return models.call_kwargs(
             workload.model,
             self.device,
             prompt=self.prompts[seed % len(self.prompts)],
             seed=seed,
-            height=workload.height,
-            width=workload.width,
+            height=height,
+            width=width,
             steps=steps or workload.steps,
             batch=workload.batch,
         )

@@ -1,0 +1,63 @@
+"""Seeded random LoRAs, which go into a pipeline through diffusers' own methods."""
+
+from typing import Any
+
+import torch
+
+from compilefast.bench.results import Request
+from compilefast.bench.traffic import LORA_RANK
+
+TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
+STRENGTH = 0.5  # the norm of a weight's change, over that of a weight that keeps its input's variance
+
+
+class Loras:
+    """Made before any variant is applied, which might rename the UNet's layers."""
+
+    def __init__(self, unet: torch.nn.Module, device: str, dtype: torch.dtype) -> None:
+        self._shapes = {
+            name: (layer.out_features, layer.in_features)
+            for name, layer in unet.named_modules()
+            if name.endswith(TARGETS) and isinstance(layer, torch.nn.Linear)
+        }
+        self._device = device
+        self._dtype = dtype
+        self._loaded: set[int] = set()
+        self._active: tuple[int | None, float] = (None, 1.0)
+
+    def differ_from(self, request: Request) -> bool:
+        return (request.lora, request.scale) != self._active
+
+    def set_for(self, request: Request, pipe: Any) -> None:
+        if not self.differ_from(request):
+            return
+        if request.lora is None:
+            pipe.disable_lora()
+        else:
+            name = f"lora{request.lora}"
+            if self._loaded and self._active[0] is None:
+                pipe.enable_lora()
+            if request.lora not in self._loaded:
+                # Without the option, peft would first fill the new layers with random numbers on the host.
+                pipe.load_lora_weights(self._weights(request.lora), name, low_cpu_mem_usage=True)
+                self._loaded.add(request.lora)
+            pipe.set_adapters([name], [request.scale])
+        self._active = request.lora, request.scale
+
+    def delete_unused(self, pipe: Any) -> None:
+        for seed in self._loaded - {self._active[0]}:
+            pipe.delete_adapters(f"lora{seed}")
+            self._loaded.remove(seed)
+
+    def _weights(self, seed: int) -> dict[str, torch.Tensor]:
+        generator = torch.Generator(self._device).manual_seed(seed)
+
+        def matrix(rows: int, columns: int, gain: float) -> torch.Tensor:
+            values = torch.randn(rows, columns, generator=generator, device=self._device)
+            return (values * gain / columns**0.5).to(self._dtype)
+
+        weights = {}
+        for name, (outputs, inputs) in self._shapes.items():
+            weights[f"unet.{name}.lora_A.weight"] = matrix(LORA_RANK, inputs, 1.0)
+            weights[f"unet.{name}.lora_B.weight"] = matrix(outputs, LORA_RANK, STRENGTH)
+        return weights
