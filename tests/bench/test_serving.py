@@ -57,6 +57,7 @@ def local_workers(monkeypatch):
             self.command = None
             return self._reply
 
+    monkeypatch.setattr(traffic, "_STREAM_ORDER", "abba")  # each further size costs a recording
     monkeypatch.setattr(process, "Worker", LocalWorker)
     monkeypatch.setattr(process, "wait_for_any", lambda workers: None)
     monkeypatch.setattr(process, "stop", lambda workers: None)
