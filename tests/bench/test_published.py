@@ -35,7 +35,7 @@ def test_notebooks_run_and_are_committed_with_their_outputs(name):
     committed = output_kinds(notebook)
     fresh = output_kinds(nbclient.execute(notebook, cwd=str(ROOT / "notebooks")))
     assert [["image/png", "text/plain"]] in fresh
-    assert committed == fresh, "run `python notebooks/execute.py`"
+    assert committed == fresh, "run `make report`"
 
 
 def test_publishing_keeps_the_rest_of_the_readme_and_notices_new_results(bench, tmp_path):
