@@ -1,4 +1,4 @@
-"""The known recipe: NHWC weights, Inductor with a few patches, and its reduce-overhead CUDA graphs."""
+"""The known recipe: NHWC weights, Inductor with scoped patches, and its reduce-overhead CUDA graphs."""
 
 import itertools
 import threading
@@ -18,7 +18,7 @@ from compilefast.runtime.buffers import allocate, copy_all
 from compilefast.runtime.call import Call, require_plain_inference
 from compilefast.runtime.reuse import continues
 
-CONFIG = {"layout_optimization": True, "conv_1x1_as_mm": True}
+CONFIG = {"layout_optimization": True}
 # Past Dynamo's own limit of 8, a few sizes and LoRAs would send a module back to eager in silence.
 _RECOMPILE_LIMIT = 64
 # All modules' graphs share one pool, so outputs have to be copied out before any other runs.
