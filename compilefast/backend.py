@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from compilefast.counters import Counters
 from compilefast.engines.fallback import run_or_fall_back
-from compilefast.engines.inductor import CONFIG
+from compilefast.engines.inductor import config_patches
 from compilefast.errors import Unsupported
 from compilefast.graph.nodes import Spec
 from compilefast.graph.record import Recording, record
@@ -31,8 +31,7 @@ def backend(
         raise ValueError(f"the compilefast backend has no mode {mode!r}; it takes options= instead")
     parsed = parse_options(options or {})
     if parsed.engine == "inductor":
-        config = {**CONFIG, "triton.cudagraphs": parsed.cuda_graphs, **parsed.inductor_config}
-        return _with_own_outputs(inductor_compile(graph, example_inputs, config))
+        return _with_own_outputs(inductor_compile(graph, example_inputs, config_patches(parsed)))
     return CompiledGraph(graph, parsed)
 
 

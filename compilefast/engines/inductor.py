@@ -18,12 +18,16 @@ from compilefast.runtime.buffers import allocate, copy_all
 from compilefast.runtime.call import Call, require_plain_inference
 from compilefast.runtime.reuse import continues
 
-CONFIG = {"layout_optimization": True}
 # Past Dynamo's own limit of 8, a few sizes and LoRAs would send a module back to eager in silence.
 _RECOMPILE_LIMIT = 64
 # All modules' graphs share one pool, so outputs have to be copied out before any other runs.
 _shared_pool = threading.RLock()
 _serial_numbers = itertools.count()
+
+
+def config_patches(options: Options, use_graphs: bool = True) -> dict[str, Any]:
+    ours = {"layout_optimization": True, "triton.cudagraphs": use_graphs and options.cuda_graphs}
+    return {**ours, **options.inductor_config}
 
 
 def _forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -75,8 +79,7 @@ class InductorEngine:
     def _compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         # SDXL casts its VAE to fp32 and back at each image. The weights move, and no graph would last.
         in_fp32 = any(isinstance(value, Tensor) and value.dtype is torch.float32 for value in inputs)
-        use_graphs = self._options.cuda_graphs and not (self._role.is_vae_half and in_fp32)
-        config = {**CONFIG, "triton.cudagraphs": use_graphs, **self._options.inductor_config}
+        config = config_patches(self._options, use_graphs=not (self._role.is_vae_half and in_fp32))
         compiled = internals.inductor_compile(graph, inputs, config)
         self._counters.count_compile(rewrites={}, step_ops={})
         return compiled

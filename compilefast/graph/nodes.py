@@ -70,6 +70,14 @@ def is_only_use(node: Any, *targets: Any) -> bool:
     return is_call(node, *targets) and len(node.users) == 1
 
 
+def is_plain_linear(node: Any) -> bool:
+    """Whether `node` is a linear call with a matrix for its weight, and no bias or one value an output."""
+    if not is_call(node, aten.linear.default):
+        return False
+    _, weight, bias = arguments(node)
+    return len(shape(weight)) == 2 and (bias is None or shape(bias) == shape(weight)[:1])
+
+
 def calls_to(graph: Graph, *targets: Any) -> Iterator[Node]:
     """The calls in order, but for those that a rewrite has removed in the meantime."""
     for node in [node for node in graph.nodes if node.target in targets]:

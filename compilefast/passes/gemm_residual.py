@@ -14,7 +14,7 @@ from compilefast.graph.nodes import (
     calls_to,
     emit,
     is_call,
-    is_only_use,
+    is_plain_linear,
     is_static,
     replace,
     reshaped,
@@ -31,7 +31,7 @@ def fuse_gemm_residual(graph: Graph) -> int:
     for node in calls_to(graph, aten.add.Tensor):
         for product, stream in addends(node):
             if (
-                _is_plain_linear(product)
+                _has_bias_to_carry(product)
                 and shape(product) == shape(stream)
                 and _can_overwrite(stream, node, streams)
             ):
@@ -43,13 +43,11 @@ def fuse_gemm_residual(graph: Graph) -> int:
     return matches
 
 
-def _is_plain_linear(node: Node) -> bool:
-    if not is_only_use(node, aten.linear.default):
+def _has_bias_to_carry(node: Node) -> bool:
+    if len(node.users) != 1 or not is_plain_linear(node):
         return False
     _, weight, bias = arguments(node)
-    return (
-        bias is not None and is_static(weight, bias) and shape(bias) == shape(weight)[:-1] == shape(node)[-1:]
-    )
+    return bias is not None and is_static(weight, bias)
 
 
 def _can_overwrite(stream: Node, total: Node, streams: set[Node]) -> bool:
@@ -78,11 +76,10 @@ def _fold_into_last_linear(stream: Node) -> None:
     source = stream
     while len(source.users) == 1 and is_call(reader := next(iter(source.users)), aten.reshape.default):
         source = reader
-    if len(source.users) != 1 or not is_call(reader, aten.linear.default):
+    if len(source.users) != 1 or not is_plain_linear(reader):
         return
     x, weight, bias = arguments(reader)
     unbiased, carried, _ = arguments(stream)
-    regular = len(shape(weight)) == 2 and (bias is None or shape(bias) == shape(weight)[:1])
-    if x is source and regular and is_static(weight, bias) and shape(x)[-1:] == shape(carried):
+    if x is source and is_static(weight, bias) and shape(x)[-1:] == shape(carried):
         bias = emit(reader, aten.linear.default, carried, weight, bias, shape=shape(weight)[:1])
         replace(reader, emit(reader, aten.linear.default, reshaped(reader, unbiased, shape(x)), weight, bias))

@@ -8,7 +8,18 @@ from collections import defaultdict
 
 from torch.fx import Graph, Node
 
-from compilefast.graph.nodes import Stage, arguments, aten, calls_to, emit, is_static, replace, shape, stage
+from compilefast.graph.nodes import (
+    Stage,
+    arguments,
+    aten,
+    calls_to,
+    emit,
+    is_plain_linear,
+    is_static,
+    replace,
+    shape,
+    stage,
+)
 
 _ALIGNMENT = 8  # elements: the slices' readers want rows that start on 16 bytes
 
@@ -17,11 +28,10 @@ def pack_projections(graph: Graph) -> int:
     groups: dict[tuple[Node, bool], list[Node]] = defaultdict(list)
     for node in calls_to(graph, aten.linear.default):
         x, weight, bias = arguments(node)
-        regular = len(shape(weight)) == 2 and (bias is None or shape(bias) == shape(weight)[:1])
         if (
             stage(x) is Stage.STEP
             and is_static(weight, bias)
-            and regular
+            and is_plain_linear(node)
             and shape(node)[-1] % _ALIGNMENT == 0
         ):
             groups[x, bias is None].append(node)
