@@ -8,31 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilefast.ops import dispatch
-from compilefast.ops.bias_residual import bias_residual
-from compilefast.ops.cross_attention import cross_attention, projected_cross_attention
-from compilefast.ops.geglu import geglu
-from compilefast.ops.group_norm import group_norm, skip_group_norm
-from compilefast.ops.layer_norm import layer_norm, skip_layer_norm
-from compilefast.ops.linear_geglu import linear_geglu
-from compilefast.ops.upsample_conv import interleave_phases, phase_weights
+from compilefast.ops import dispatch, library
 
-KERNEL_OPS = frozenset(
-    (
-        bias_residual,
-        cross_attention,
-        projected_cross_attention,
-        geglu,
-        group_norm,
-        skip_group_norm,
-        layer_norm,
-        skip_layer_norm,
-        linear_geglu,
-        interleave_phases,
-        phase_weights,
-    )
-)
 _MAX_THREADS = 8  # Triton's front end holds the GIL, so more gain nothing.
+
+
+def is_kernel_op(target: Any) -> bool:
+    package = getattr(target, "__module__", None) or ""
+    return package.startswith(f"{__package__}.") and package != library.__name__
 
 
 def compile_kernels(calls: Iterable[Callable[[], Any]]) -> None:

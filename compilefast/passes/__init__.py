@@ -9,15 +9,21 @@ from compilefast.graph.nodes import erase_dead_nodes
 from compilefast.passes.bias_residual import fuse_bias_residual
 from compilefast.passes.channels_last import move_channels_last
 from compilefast.passes.conv1x1_as_gemm import lower_conv1x1
+from compilefast.passes.conv_gemm import lower_conv3x3
 from compilefast.passes.cross_attention import fuse_cross_attention
+from compilefast.passes.fold_layer_norm import fold_layer_norm
+from compilefast.passes.fp8_conv import quantize_convs
+from compilefast.passes.fp8_linear import quantize_linears
 from compilefast.passes.geglu import fuse_geglu
 from compilefast.passes.geglu_gemm import fuse_geglu_gemm
 from compilefast.passes.gemm_residual import fuse_gemm_residual
 from compilefast.passes.group_norm import fuse_group_norm
+from compilefast.passes.group_norm_moments import emit_moments
 from compilefast.passes.hoist_conditioning import hoist_conditioning
 from compilefast.passes.layer_norm import fuse_layer_norm
 from compilefast.passes.merge_lora import merge_lora
 from compilefast.passes.pack_projections import pack_projections
+from compilefast.passes.self_attention import fuse_self_attention
 from compilefast.passes.simplify import simplify
 from compilefast.passes.upsample_conv import fuse_upsample_conv
 
@@ -35,17 +41,32 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     ("geglu", fuse_geglu),
     ("geglu_gemm", fuse_geglu_gemm),
     ("cross_attention", fuse_cross_attention),
+    ("self_attention", fuse_self_attention),
+    ("conv_gemm", lower_conv3x3),
     # Each add goes to the first that can take it for free: a GEMM, a norm, then a kernel of its own.
     ("gemm_residual", fuse_gemm_residual),
     ("group_norm", fuse_group_norm),
     ("layer_norm", fuse_layer_norm),
     ("bias_residual", fuse_bias_residual),
+    # Last, what joins two fused ops: the producer does some of the consumer's work.
+    ("group_norm_moments", emit_moments),
+    ("fp8_conv", quantize_convs),
+    ("fp8_linear", quantize_linears),
+    ("fold_layer_norm", fold_layer_norm),
 )
 # What `disable` takes. The last rewrites no graph: it is the pipeline's step after the VAE.
 PASS_NAMES = (*(name for name, _ in PASSES), "image_conversion")
 
+FP8_PASSES = ("fp8_conv", "fp8_linear")  # only with precision="fp8"
 # These trade work on weights for work on activations, which pays only over the steps of a loop.
-LOOP_PASSES = ("merge_lora", "hoist_conditioning", "pack_projections", "gemm_residual")
+LOOP_PASSES = (
+    "merge_lora",
+    "hoist_conditioning",
+    "pack_projections",
+    "gemm_residual",
+    "fold_layer_norm",
+    *FP8_PASSES,
+)
 
 
 def run_passes(graph: Graph, skip: Collection[str]) -> dict[str, int]:

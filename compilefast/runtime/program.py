@@ -14,8 +14,9 @@ from compilefast.graph.nodes import Spec, Stage, spec
 from compilefast.graph.record import Recording, Result
 from compilefast.graph.stages import Stages, split
 from compilefast.ops.dispatch import why_no_kernels
-from compilefast.ops.precompile import KERNEL_OPS, compile_kernels
-from compilefast.passes import LOOP_PASSES, run_passes
+from compilefast.ops.precompile import compile_kernels, is_kernel_op
+from compilefast.options import Options
+from compilefast.passes import FP8_PASSES, LOOP_PASSES, run_passes
 from compilefast.runtime.buffers import allocate
 
 
@@ -37,14 +38,15 @@ def build_program(
     weights: list[Tensor],
     inputs: list[Tensor],
     conditioning: Collection[int],
-    disable: Collection[str],
+    options: Options,
     in_loop: bool,
 ) -> Program:
     """Outside a loop no stage is kept between calls, and no pass that counts on that is run."""
     placeholders = recording.graph.find_nodes(op="placeholder")
     for index in conditioning:
         placeholders[len(weights) + index].meta["is_conditioning"] = True
-    rewrites = run_passes(recording.graph, skip=disable if in_loop else (*disable, *LOOP_PASSES))
+    skip = [*options.disable, *(() if in_loop else LOOP_PASSES)]
+    rewrites = run_passes(recording.graph, skip if options.precision == "fp8" else [*skip, *FP8_PASSES])
     stages = split(recording.graph, kept=(Stage.WEIGHTS, Stage.CONDITIONING) if in_loop else ())
     constants = stages.constants([*weights, *inputs, *recording.literals])
     devices = [*(tensor.device for tensor in inputs), *(output.device for output in recording.result.specs)]
@@ -65,7 +67,7 @@ def build_program(
 
 def _kernel_calls(graph: Graph) -> Iterator[Callable[[], Any]]:
     """One call, on empty tensors, for each kind and shape of fused op in the graph."""
-    nodes = (node for node in graph.nodes if node.target in KERNEL_OPS)
+    nodes = (node for node in graph.nodes if is_kernel_op(node.target))
     for op, *args in dict.fromkeys((node.target, *map_arg(node.args, spec)) for node in nodes):
         tensors = (allocate(arg, torch.contiguous_format) if isinstance(arg, Spec) else arg for arg in args)
         yield functools.partial(op, *tensors)

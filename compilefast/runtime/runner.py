@@ -102,7 +102,7 @@ class Runner:
                     weights.tensors,
                     call.tensors,
                     call.conditioning,
-                    self._options.disable,
+                    self._options,
                     self._in_loop,
                 )
         self._counters.count_compile(program.rewrites, program.stages.step_ops)

@@ -4,12 +4,14 @@ Answers each line of input, a JSON list of runs, with each run's traceback, or n
 """
 
 import json
+import re
 import sys
 import traceback
 
 import torch
 
-from tests.ops.cases import ODD_CASES, RANDOM_CASES, Draw, check_kernel
+from tests.ops.cases import RANDOM_CASES, Draw, check_kernel
+from tests.ops.catalog import ODD_CASES
 
 
 def runs():
@@ -17,7 +19,8 @@ def runs():
     table = {}
     for index, (name, case) in enumerate((ODD_CASES | RANDOM_CASES).items()):
         table[f"{name}-fp16"] = case, torch.float16, (8, 0, 8, 1)[index % 4]
-        if name in ODD_CASES and not name.startswith("attention"):
+        # The tensor cores would round fp32 operands, so these leave them to PyTorch.
+        if name in ODD_CASES and not re.search("attention|conv|fp8", name.split("-")[0]):
             table[f"{name}-fp32"] = case, torch.float32, (0, 8)[index % 2]
     return table
 

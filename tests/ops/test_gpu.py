@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from compilefast.ops import dispatch
-from tests.ops import cases
-from tests.ops.cases import Draw, check_kernel, model_cases
+from tests.ops import cases, catalog
+from tests.ops.cases import Draw, check_kernel
+from tests.ops.catalog import model_cases
 
 pytestmark = pytest.mark.gpu
 
 MODEL_CASES = model_cases(64)
 # The other dtypes and the odd shapes each cost a compilation, so they get one case of each kind.
 ONE_OF_EACH = {name.split("-")[0]: case for name, case in reversed(MODEL_CASES.items())}
-ODD_CASES = {name.split("-")[0]: case for name, case in cases.ODD_CASES.items()}
+ODD_CASES = {name.split("-")[0]: case for name, case in catalog.ODD_CASES.items()}
 VAE_CASES = {name: case for name, case in MODEL_CASES.items() if "group_norm-(1," in name}
 
 
