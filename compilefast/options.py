@@ -4,11 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from compilefast.ops import fp8
 from compilefast.passes import PASS_NAMES
 from compilefast.torch_internals import inductor_option_names
 
 ENGINES = ("fused", "inductor")
-PRECISIONS = ("native",)
+PRECISIONS = ("native", "fp8")
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,6 @@ class Options:
 
     def __post_init__(self) -> None:
         _require_choice("engine", self.engine, ENGINES)
-        if self.precision == "fp8":
-            raise ValueError("precision 'fp8' is not available in this release; valid choices: native")
         _require_choice("precision", self.precision, PRECISIONS)
         for name in ("cuda_graphs", "strict"):
             if not isinstance(getattr(self, name), bool):
@@ -37,6 +36,11 @@ class Options:
             raise ValueError("inductor_config needs engine='inductor'")
         if self.disable and self.engine != "fused":
             raise ValueError("disable names passes of engine='fused'")
+        if self.precision == "fp8":
+            if self.engine != "fused":
+                raise ValueError("precision='fp8' needs engine='fused'")
+            if reason := fp8.why_unfit():
+                raise ValueError(f"{fp8.REQUIREMENT}, but {reason}")
 
 
 def parse_options(keywords: Mapping[str, Any]) -> Options:

@@ -16,6 +16,7 @@ from tests.pipelines.twins import image, tiny
         ({"engin": "fused"}, TypeError, "unknown option 'engin'.*engine, cuda_graphs"),
         ({"engine": "tensorrt"}, ValueError, "unknown engine 'tensorrt'.*fused, inductor"),
         ({"precision": "int4"}, ValueError, "unknown precision 'int4'.*native"),
+        ({"precision": "fp8", "engine": "inductor"}, ValueError, "'fp8' needs engine='fused'"),
         ({"disable": ["geglu", "groupnorm"]}, ValueError, "unknown pass 'groupnorm'.*group_norm"),
         ({"disable": 3}, ValueError, "unknown pass 3"),
         ({"max_graphs": 0}, ValueError, "max_graphs must be"),

@@ -74,3 +74,22 @@ def gelu(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
         square = tl.minimum(x * x, 50.0)  # The quintic turns back beyond this.
         gate = sigmoid2(x * (-2.3011213 + square * (-0.10677573 + square * 0.0010142631)))
     return x * gate
+
+
+@jit
+def e4m3_scale(peak: tl.tensor) -> tl.tensor:
+    """The scale that takes `peak` to e4m3's largest value. It has an inverse even for a row of zeros."""
+    return tl.maximum(peak, 1e-20) * (1 / 448)
+
+
+@jit
+def to_e4m3(x: tl.tensor) -> tl.tensor:
+    """The nearest e4m3 value to fp32 `x`."""
+    if INTERPRETED:  # Its own conversion drops a carry into the exponent, and mistakes subnormals.
+        step = tl.exp2(tl.floor(tl.log2(tl.maximum(tl.abs(x), 1 / 64))) - 3)
+        steps = tl.floor(tl.abs(x) / step + 0.5)
+        code = tl.minimum((tl.log2(step) + 9) * 8 + steps, 126) + tl.where(x < 0, 128, 0)
+        result = code.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    else:
+        result = x.to(tl.float8e4nv)
+    return result

@@ -1,0 +1,83 @@
+"""Rows as e4m3 values and an fp32 scale each: x = values * scales[..., None], to within 1 part in 16.
+
+A row's scale comes from its own largest magnitude, so nothing overflows and nothing is calibrated.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from compilefast.ops import dispatch
+from compilefast.ops.operands import as_rows
+from compilefast.ops.primitives import await_inputs, e4m3_scale, to_e4m3
+from compilefast.ops.toolchain import jit, tl
+
+REQUIREMENT = "precision='fp8' needs an NVIDIA GPU of compute capability 8.9 or more (Ada, Hopper)"
+E4M3 = torch.float8_e4m3fn
+E4M3_MAX = 448.0
+ALIGNMENT = 16  # values: the kernels take rows of whole 16-byte units
+BLOCK = 2048
+
+
+def why_unfit(device: torch.device | None = None) -> str | None:
+    """The reason that `device` has no FP8 tensor cores or, given no device, that this machine has none."""
+    if device is None:
+        reasons = [why_unfit(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+        return None if None in reasons else next(iter(reasons), "this machine has no GPU")
+    if device.type != "cuda" or torch.version.hip:
+        return f"the {device.type} device is no NVIDIA GPU"
+    major, minor = dispatch.card(device).capability
+    return None if (major, minor) >= (8, 9) else f"{device} has compute capability {major}.{minor}"
+
+
+@jit
+def _quantize_rows_kernel(
+    x: tl.tensor, x_stride: tl.int64, values: tl.tensor, scales: tl.tensor, units: tl.int32,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    width = units * 16
+    x += row * x_stride * 8
+    values += row * width
+    column = tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    first = tl.load(x + column, column < width, 0.0).to(tl.float32)
+    peaks = tl.abs(first)
+    for start in range(BLOCK, width, BLOCK):
+        peaks = tl.maximum(peaks, tl.abs(tl.load(x + start + column, start + column < width, 0.0)))
+    scale = e4m3_scale(tl.max(peaks, 0))
+    inverse = 1.0 / scale
+    tl.store(scales + row, scale)
+    tl.store(values + column, to_e4m3(first * inverse), column < width)
+    for start in range(BLOCK, width, BLOCK):
+        inside = start + column < width
+        tl.store(values + start + column, to_e4m3(tl.load(x + start + column, inside) * inverse), inside)
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns (values, scales)."""
+    if not runs_kernel(x):
+        return quantize_rows_reference(x)
+    values, scales = x.new_empty(x.shape, dtype=E4M3), x.new_empty(x.shape[:-1], dtype=torch.float32)
+    dispatch.launch(
+        _quantize_rows_kernel, (scales.numel(),), x.device,
+        *as_rows(x, 8, x), values, scales, x.shape[-1] // ALIGNMENT, BLOCK=BLOCK,
+    )  # fmt: skip
+    return values, scales
+
+
+def quantize_rows_reference(x: Tensor) -> tuple[Tensor, Tensor]:
+    x = x.float()
+    scales = x.abs().amax(-1).clamp_min(1e-20) / E4M3_MAX
+    return (x / scales[..., None]).to(E4M3).contiguous(), scales.contiguous()
+
+
+def runs_kernel(x: Tensor) -> bool:
+    """Whether a kernel may write `x` as e4m3."""
+    return (
+        dispatch.runs_kernel(x)
+        and x.element_size() == 2
+        and x.shape[-1] % ALIGNMENT == 0
+        and dispatch.card(x.device).capability >= (8, 9)
+    )
