@@ -30,6 +30,13 @@ def call_original(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
+def registry_entries(module: nn.Module) -> str | None:
+    """For a `ModuleDict` or an empty `ParameterDict`, the attribute that every new entry shows in."""
+    if type(module) is nn.ModuleDict and "forward" not in vars(module):
+        return "_modules"
+    return "_keys" if type(module) is nn.ParameterDict and not module else None
+
+
 def is_torch_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or vars(module).get(CALL_SLOT) is not None
 

@@ -50,7 +50,7 @@ class InductorEngine:
     def run(self, module: nn.Module, call: Call, timestep: Any) -> Any:
         # Dynamo guards all but hooks itself. Both guards in full would take longer than a short step.
         snapshot = self._watch.latest
-        if not (snapshot and continues(self._timestep, timestep) and snapshot.nothing_was_added()):
+        if not (snapshot and continues(self._timestep, timestep) and snapshot.no_hook_was_added()):
             snapshot = self._watch.current(module)
         self._timestep = timestep
         require_plain_inference(itertools.chain(snapshot.weights.tensors, call.tensors))

@@ -1,6 +1,6 @@
 """Everything about a module that a recording depends on, and a quick check that none of it changed.
 
-The check compares identities and addresses in C loops. Only when it fails is the module walked
+The check compares identities and addresses in bulk. Only when it fails is the module walked
 again, and a state that was seen before (a LoRA switched back, say) then finds its program.
 """
 
@@ -9,6 +9,7 @@ import hashlib
 import operator
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Collection
 from itertools import chain
 from typing import Any
@@ -16,8 +17,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from compilefast.graph.record import PLAIN_VALUES
+from compilefast.runtime.references import Identities, References
 from compilefast.runtime.weights import Weights, describe_memory, is_plain_tensor
-from compilefast.torch_internals import CALL_SLOT, MODULE_CONTENTS, MODULE_HOOKS
+from compilefast.torch_internals import CALL_SLOT, MODULE_CONTENTS, MODULE_HOOKS, registry_entries
 
 # Code from elsewhere may do things that no recording sees, such as collecting attention maps.
 NATIVE_PACKAGES = frozenset(("torch", "diffusers", "transformers", "peft"))
@@ -35,33 +37,35 @@ class Snapshot:
         self.weights = Weights(walk.tensors)
         self.foreign = walk.foreign
         self.classes = frozenset(walk.classes)
-        self._root_class = type(module)
-        self._objects = walk.objects[1:]  # without the root, which has to stay free to die
-        self._containers = walk.containers
-        self._sizes = list(map(len, self._containers))
-        self._types = list(map(type, self._objects))
-        self._contents = list(chain.from_iterable(self._containers))
+        # The root has to stay free to die, so it is asked at each check.
+        self._references = References([holder for holder in walk.holders if holder is not module])
+        self._iterables, self._registries, self._hooks = walk.iterables, walk.registries, walk.hooks
+        self._rest = self._what_references_miss(module)
+        self._hook_counts = list(map(len, self._hooks))
 
     def still_holds(self, module: nn.Module) -> bool:
         return (
-            type(module) is self._root_class
-            and self.nothing_was_added()
-            and list(map(type, self._objects)) == self._types
-            and all(map(operator.is_, chain.from_iterable(self._containers), self._contents))
+            self._references.are_unchanged()
+            and self._what_references_miss(module) == self._rest
             and describe_memory(self.weights.tensors) == self.weights.memory
         )
 
-    def nothing_was_added(self) -> bool:
-        """The cheapest part of the check. It sees a new hook or attribute, but no changed value."""
-        return list(map(len, self._containers)) == self._sizes
+    def no_hook_was_added(self) -> bool:
+        return list(map(len, self._hooks)) == self._hook_counts
+
+    def _what_references_miss(self, module: nn.Module) -> Identities:
+        entries = (map(operator.itemgetter(name), owners) for name, owners in self._registries.items())
+        return Identities(chain((type(module),), vars(module).values(), *self._iterables, *entries))
 
 
 class _Walk:
     def __init__(self) -> None:
         self.description: list[Any] = []
         self.tensors: list[Tensor] = []
-        self.containers: list[Collection[Any]] = []  # live views, which show later changes
-        self.objects: list[Any] = []
+        self.holders: list[Any] = []  # the objects and containers that must keep their contents
+        self.iterables: list[Collection[Any]] = []  # live views of dicts' keys and of classes' methods
+        self.registries: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.hooks: list[dict[Any, Any]] = []
         self.classes: set[type] = set()
         self.foreign: str | None = None
         self._seen: dict[int, int] = {}
@@ -88,15 +92,26 @@ class _Walk:
 
     def visit_module(self, module: nn.Module) -> None:
         self._seen[id(module)] = len(self._seen)
+        if entries := registry_entries(module):
+            self._visit_registry(module, entries)
+            return
         attributes = self._enter(module)
         forward = attributes.get("forward")
         if forward is not None and not isinstance(forward, types.MethodType):
             self._refuse(f"forward is replaced, as CPU offload does ({type(module).__name__})")
+        self.hooks += [attributes[name] for name in MODULE_HOOKS]
         for name in (*MODULE_HOOKS, *MODULE_CONTENTS):
-            self.containers.append(attributes[name].values())
+            self.holders.append(attributes[name])
             self._visit_named(attributes[name], by_name=name in MODULE_CONTENTS)
         names = [name for name in attributes if name not in self._bookkeeping]
         self._visit_named({name: attributes[name] for name in names if not name.startswith(OWN_ATTRIBUTE)})
+
+    def _visit_registry(self, registry: nn.Module, entries: str) -> None:
+        """It is never called, so only its entries matter. Most modules that a LoRA adds are of this kind."""
+        self.description.append(entries)
+        self.holders += (registry, vars(registry)[entries])
+        self.registries[entries].append(vars(registry))
+        self._visit_named(vars(registry)[entries])
 
     def _visit_new(self, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -106,10 +121,12 @@ class _Walk:
             self.tensors.append(value)
             self.description.append((tuple(value.shape), value.dtype, value.device))
         elif isinstance(value, dict):
-            self.containers += (value.keys(), value.values())
+            self.holders.append(value)
+            if value:
+                self.iterables.append(value)
             self._visit_named(value)
         elif isinstance(value, list | set):
-            self.containers.append(value)
+            self.holders.append(value)
             self._visit_items(value)
         elif isinstance(value, functools.partial):
             self._visit_items((value.func, value.args, value.keywords))
@@ -126,8 +143,7 @@ class _Walk:
 
     def _enter(self, owner: Any) -> dict[str, Any]:
         kind = type(owner)
-        self.objects.append(owner)
-        self.containers.append(vars(owner).values())
+        self.holders += (owner, vars(owner))
         self.description.append(kind.__qualname__)
         if kind not in self.classes:
             self.classes.add(kind)
@@ -140,7 +156,7 @@ class _Walk:
         """Patching a class changes every instance."""
         if kind not in self._bases:
             self._bases.add(kind)
-            self.containers.append(vars(kind).values())
+            self.iterables.append(vars(kind).values())
             for name, method in vars(kind).items():
                 may_run = name == "__call__" or not name.startswith("__")
                 if may_run and isinstance(method, types.FunctionType) and _package(method) not in _DECORATORS:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from compilefast.torch_internals import version_of
 
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
+_size_in_bytes = operator.attrgetter("nbytes")
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
@@ -29,11 +30,13 @@ class Weights:
         self.tensors = tensors
         self.memory = describe_memory(tensors)
         self.addresses = hashlib.blake2b(repr(self.memory[:2]).encode()).digest()
+        self._sizes = list(map(_size_in_bytes, tensors))
         self._versioned = not any(map(Tensor.is_inference, tensors))
 
     def are_in_place(self) -> bool:
         """The part of the guard that a replay cannot go without: no weight was freed."""
-        return list(map(Tensor.data_ptr, self.tensors)) == self.memory[0]
+        addresses = list(map(Tensor.data_ptr, self.tensors))
+        return addresses == self.memory[0] and list(map(_size_in_bytes, self.tensors)) == self._sizes
 
     def versions(self) -> list[int] | None:
         """None for weights made in inference mode, whose writes nothing counts."""
