@@ -7,15 +7,18 @@ from typing import Any, TypeVar
 import torch
 from rich.progress import track
 from rich.table import Table
+from torch import nn
 
 from compilefast.components import (
     find_components,
     image_processor_of,
     is_pipeline,
     progress_bar_hidden,
+    role_of,
     warmup_arguments,
 )
 from compilefast.counters import ComponentReport, Stats, total
+from compilefast.engines import host_timesteps
 from compilefast.engines.accelerator import accelerator_of, install, uninstall
 from compilefast.engines.image_conversion import convert_on_device, convert_on_host
 from compilefast.explanation import explanation_table
@@ -36,6 +39,8 @@ def compile(target: Target, **options: Any) -> Target:
     for name, module in components.items():
         if is_torch_compiled(module) and not accelerator_of(module):
             raise ValueError(f"{name} is already compiled by torch.compile; pass the original module")
+    if parsed.precision == "fp8" and not any(role_of(module).timestep for module in components.values()):
+        raise ValueError("precision='fp8' needs a UNet or a ControlNet")
     for name, module in components.items():
         existing = accelerator_of(module)
         if existing is None or existing.options != parsed:
@@ -43,6 +48,8 @@ def compile(target: Target, **options: Any) -> Target:
             install(module, name, parsed)
     if processor := image_processor_of(target):
         (convert_on_host if "image_conversion" in parsed.disable else convert_on_device)(processor)
+    if is_pipeline(target):
+        _look_after_scheduler(target, components.values(), "host_timesteps" not in parsed.disable)
     return target
 
 
@@ -52,6 +59,7 @@ def restore(target: Target) -> Target:
         uninstall(module)
     if processor := image_processor_of(target):
         convert_on_host(processor)
+    host_timesteps.remove_from(getattr(target, "scheduler", None))
     gc.collect()
     torch.cuda.empty_cache()
     return target
@@ -88,6 +96,13 @@ def component_reports(target: Any) -> list[ComponentReport]:
         for name, module in find_components(target).items()
         if (found := accelerator_of(module))
     ]
+
+
+def _look_after_scheduler(pipe: Any, modules: Iterable[nn.Module], wanted: bool) -> None:
+    (host_timesteps.install_on if wanted else host_timesteps.remove_from)(getattr(pipe, "scheduler", None))
+    for accelerator in filter(None, map(accelerator_of, modules if wanted else ())):
+        with accelerator.lock:
+            accelerator.pipelines.add(pipe)
 
 
 def _checked_size(size: Any) -> tuple[int, int]:

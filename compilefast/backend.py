@@ -30,6 +30,8 @@ def backend(
     if mode not in (None, "default"):
         raise ValueError(f"the compilefast backend has no mode {mode!r}; it takes options= instead")
     parsed = parse_options(options or {})
+    if parsed.precision == "fp8":
+        raise ValueError("precision='fp8' is for UNets and ControlNets, through compilefast.compile")
     if parsed.engine == "inductor":
         return _with_own_outputs(inductor_compile(graph, example_inputs, config_patches(parsed)))
     return CompiledGraph(graph, parsed)

@@ -20,6 +20,8 @@ class Role:
     conditioning: frozenset[str] = frozenset()
     # Numbers that change from call to call, and that `forward` takes as tensors just as well.
     numbers: tuple[tuple[str, tuple[type, ...]], ...] = ()
+    late: frozenset[str] = frozenset()  # what a ControlNet delivers
+    feeds_unet: bool = False
     output_layout: torch.memory_format = torch.contiguous_format
     is_vae_half: bool = False
 
@@ -34,17 +36,20 @@ _CONDITIONING = frozenset(
         "class_labels",
         "timestep_cond",
         "controlnet_cond",
+        "conditioning_scale",
     )
 )
+_RESIDUALS = frozenset(("down_block_additional_residuals", "mid_block_additional_residual"))
 _ROLES = {
-    "UNet2DConditionModel": Role("timestep", _CONDITIONING, (("timestep", (int, float)),)),
+    "UNet2DConditionModel": Role("timestep", _CONDITIONING, (("timestep", (int, float)),), _RESIDUALS),
     "UNet2DModel": Role("timestep", _CONDITIONING, (("timestep", (int,)),)),  # it truncates a float
     # Its outputs go straight into the UNet, which wants them channels-last.
     "ControlNetModel": Role(
         "timestep",
         _CONDITIONING,
         (("timestep", (int, float)), ("conditioning_scale", (int, float))),
-        torch.channels_last,
+        feeds_unet=True,
+        output_layout=torch.channels_last,
     ),
     "Encoder": Role(is_vae_half=True),
     "Decoder": Role(is_vae_half=True),
@@ -105,6 +110,12 @@ def image_processor_of(target: Any) -> Any | None:
     return processor if is_standard else None
 
 
+def reads_timestep_on_host(scheduler: Any) -> bool:
+    """Whether it is one of diffusers' own schedulers that only index tables on the host by the timestep."""
+    name = type(scheduler).__name__
+    return name in ("DDIMScheduler", "PNDMScheduler") and _diffusers_classes(scheduler)[:1] == [name]
+
+
 def why_unsupported(classes: Collection[type]) -> str | None:
     sliced = any(kind.__name__.startswith("SlicedAttn") for kind in classes)
     return "attention slicing is enabled" if sliced else None
@@ -113,25 +124,6 @@ def why_unsupported(classes: Collection[type]) -> str | None:
 def installs_hooks(kwargs: dict[str, Any]) -> bool:
     """transformers hooks a model's layers when first asked for their outputs, as SDXL does."""
     return kwargs.get("output_hidden_states") is True or kwargs.get("output_attentions") is True
-
-
-def numbers_as_tensors(role: Role, named: dict[str, Any]) -> dict[str, Tensor]:
-    """Replacements for arguments that would otherwise cost a compile for each value."""
-    sample = named.get("sample")
-    if not isinstance(sample, Tensor):
-        return {}
-    replacements = {}
-    for name, kinds in role.numbers:
-        value, dtype = named.get(name), None
-        if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not sample.is_cpu:
-            dtype, value = value.dtype, value.item()
-        elif isinstance(value, kinds):
-            dtype = torch.float64 if isinstance(value, float) else torch.int64
-        if dtype is not None:
-            # A fill, because a copy from the host would wait for the GPU.
-            dtype = dtype if name == role.timestep else sample.dtype
-            replacements[name] = torch.full((), value, dtype=dtype, device=sample.device)  # type: ignore[arg-type]
-    return replacements
 
 
 def images_per_pass(vae_half: Any, sample: Tensor) -> int:

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compilefast.components import images_per_pass, numbers_as_tensors, role_of
+from compilefast.components import images_per_pass, role_of
 from compilefast.counters import Counters
 from compilefast.engines.fallback import run_or_fall_back
 from compilefast.engines.fused import FusedEngine
+from compilefast.engines.host_timesteps import expect_step
 from compilefast.engines.inductor import InductorEngine
 from compilefast.engines.layout import restore_layout
+from compilefast.engines.numbers import Numbers
 from compilefast.options import Options
 from compilefast.runtime.call import describe_call
 from compilefast.runtime.guard import OWN_ATTRIBUTE
@@ -47,9 +49,11 @@ class Accelerator:
         self.options = options
         self.counters = Counters(name, options.strict)
         self.lock = threading.RLock()
+        self.pipelines: weakref.WeakSet[Any] = weakref.WeakSet()  # whose schedulers it looks after
         # Weak, so that deleting a pipeline frees its memory at once, as it does in eager.
         self._module = weakref.ref(module, lambda _: self.release())
         self._role = role_of(module)
+        self._numbers = Numbers(self._role)
         self._argument_names = list(inspect.signature(type(module).forward).parameters)[1:]
         self._engine: FusedEngine | InductorEngine | None = None
 
@@ -60,6 +64,7 @@ class Accelerator:
         if self._engine:
             self._engine.release()
         self._engine = None
+        self._numbers = Numbers(self._role)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
@@ -76,15 +81,18 @@ class Accelerator:
                 return torch.cat([self._run(module, (part,), {}) for part in parts])
 
         named = dict(zip(self._argument_names, args, strict=False)) | kwargs
-        tensors = numbers_as_tensors(self._role, named)
+        tensors = self._numbers.as_tensors(named)
         if tensors:
             args = tuple(
                 tensors.get(name, value) for name, value in zip(self._argument_names, args, strict=False)
             )
             kwargs = {name: tensors.get(name, value) for name, value in kwargs.items()}
-        call = describe_call(args, kwargs, self._argument_names, self._role.conditioning)
+        call = describe_call(args, kwargs, self._argument_names, self._role.conditioning, self._role.late)
+        timestep = named.get(self._role.timestep or "")
         with self.lock:
+            for pipeline in self.pipelines:
+                expect_step(getattr(pipeline, "scheduler", None), timestep)
             if self._engine is None:
                 engine = FusedEngine if self.options.engine == "fused" else InductorEngine
                 self._engine = engine(self._role, self.options, self.counters)
-            return self._engine.run(module, call, named.get(self._role.timestep or ""))
+            return self._engine.run(module, call, timestep)

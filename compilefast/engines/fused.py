@@ -4,6 +4,7 @@ import functools
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from compilefast.components import Role, xformers_read_as_attention
@@ -14,6 +15,7 @@ from compilefast.graph.record import Recording, record
 from compilefast.options import Options
 from compilefast.runtime.call import Call, require_plain_inference
 from compilefast.runtime.guard import Snapshot
+from compilefast.runtime.overlap import leave_mark
 from compilefast.runtime.runner import Runner
 from compilefast.runtime.weights import Weights
 from compilefast.torch_internals import call_original
@@ -22,6 +24,7 @@ from compilefast.torch_internals import call_original
 class FusedEngine:
     def __init__(self, role: Role, options: Options, counters: Counters) -> None:
         self._watch = Watch(channels_last="channels_last" not in options.disable)
+        self._leaves_marks = role.feeds_unet and "overlap_controlnet" not in options.disable
         self._runner = Runner(
             options,
             counters,
@@ -32,9 +35,15 @@ class FusedEngine:
         )
 
     def run(self, module: nn.Module, call: Call, timestep: Any) -> Any:
-        # Some schedulers leave the GPU idle until this launch, so the guard runs behind it.
+        if self._leaves_marks and any(tensor.is_cuda for tensor in call.tensors):
+            leave_mark(call.tensors)
+        # The GPU may be idle until this launch, so the guard runs behind it.
         latest = self._watch.latest
-        if latest and self._runner.is_next_step(latest.weights, call, timestep):
+        if (
+            latest
+            and not torch.is_grad_enabled()
+            and self._runner.can_replay(latest.structure, latest.weights, call)
+        ):
             result = self._run(module, latest, call, timestep)
             if latest.still_holds(module):
                 return result

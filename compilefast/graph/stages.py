@@ -2,6 +2,9 @@
 
 The list holds the graph's placeholders, then the constants, then one slot for each value that a
 stage hands to a later one. A stage copies into its slots, so their addresses never change.
+
+Where some inputs arrive late, the step's *opening* is the part that does without them. It always
+runs right before the rest, so its results join the list with no copy.
 """
 
 import operator
@@ -36,12 +39,21 @@ _VIEWS = frozenset(
 class Stages:
     constants: StageFunction  # returns the constants
     functions: dict[Stage, StageFunction]  # the others that have work to do; the last returns the outputs
+    opening: StageFunction | None
     slots: list[Spec]
     step_ops: dict[str, int]
     on_one_gpu: bool
 
+    def run(self, tensors: list[Tensor], first: Stage) -> list[Tensor]:
+        for which, function in self.functions.items():
+            if which is Stage.STEP and self.opening:
+                tensors = [*tensors, *self.opening(tensors)]
+            if which >= first:
+                outputs = function(tensors)
+        return outputs
 
-def split(graph: Graph, kept: Collection[Stage]) -> Stages:
+
+def split(graph: Graph, kept: Collection[Stage], late: Collection[Node] = ()) -> Stages:
     """Stages that are not `kept` between calls run as part of the step."""
     nodes = list(_in_running_order(graph))
     output = nodes.pop()
@@ -62,13 +74,23 @@ def split(graph: Graph, kept: Collection[Stage]) -> Stages:
 
     busy = {stage(node) for node in slots}
     functions = {which: function_for(which, []) for which in sorted(busy)}
-    functions[Stage.STEP] = function_for(Stage.STEP, output.args[0])
-    per_step = [node for node in work if stage(node) is Stage.STEP and node.target is not operator.getitem]
+    step = [node for node in work if stage(node) is Stage.STEP]
+    waiting = _depending_on(late, nodes) if late else set(step)
+    early = [node for node in step if node not in waiting]
+    passed = [
+        node for node in early if spec(node) and any(r in waiting or r is output for r in _readers(node))
+    ]
+    opening = _generate(early, positions, set(), passed) if early else None
+    joined = positions | {node: len(positions) + index for index, node in enumerate(passed)}
+    functions[Stage.STEP] = _generate(
+        [node for node in step if node in waiting], joined, set(), output.args[0]
+    )
     return Stages(
         constants=function_for(Stage.CONSTANT, constants),
         functions=functions,
+        opening=opening,
         slots=[spec(node) for node in slots],
-        step_ops=dict(Counter(map(op_name, per_step))),
+        step_ops=dict(Counter(op_name(node) for node in step if node.target is not operator.getitem)),
         on_one_gpu=_on_one_gpu([node for node in work if stage(node) is not Stage.CONSTANT]),
     )
 
@@ -84,6 +106,14 @@ def _in_running_order(graph: Graph) -> Iterator[Node]:
             elif (node := pending.pop()) not in done:
                 done.add(node)
                 yield node
+
+
+def _depending_on(sources: Collection[Node], nodes: list[Node]) -> set[Node]:
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _is_view(node: Node) -> bool:

@@ -12,6 +12,7 @@ from compilefast.passes.conv1x1_as_gemm import lower_conv1x1
 from compilefast.passes.conv_gemm import lower_conv3x3
 from compilefast.passes.cross_attention import fuse_cross_attention
 from compilefast.passes.fold_layer_norm import fold_layer_norm
+from compilefast.passes.fold_scale import fold_scale
 from compilefast.passes.fp8_conv import quantize_convs
 from compilefast.passes.fp8_linear import quantize_linears
 from compilefast.passes.geglu import fuse_geglu
@@ -33,6 +34,7 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     ("merge_lora", merge_lora),
     # Before packing, which is wasted on projections that run once an image.
     ("hoist_conditioning", hoist_conditioning),
+    ("fold_scale", fold_scale),
     # From here on channels are the last dimension, and a convolution's bias is an add of its own.
     ("channels_last", move_channels_last),
     ("conv1x1_as_gemm", lower_conv1x1),
@@ -43,6 +45,8 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     ("cross_attention", fuse_cross_attention),
     ("self_attention", fuse_self_attention),
     ("conv_gemm", lower_conv3x3),
+    ("fp8_linear", quantize_linears),
+    ("fold_layer_norm", fold_layer_norm),
     # Each add goes to the first that can take it for free: a GEMM, a norm, then a kernel of its own.
     ("gemm_residual", fuse_gemm_residual),
     ("group_norm", fuse_group_norm),
@@ -51,11 +55,9 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     # Last, what joins two fused ops: the producer does some of the consumer's work.
     ("group_norm_moments", emit_moments),
     ("fp8_conv", quantize_convs),
-    ("fp8_linear", quantize_linears),
-    ("fold_layer_norm", fold_layer_norm),
 )
-# What `disable` takes. The last rewrites no graph: it is the pipeline's step after the VAE.
-PASS_NAMES = (*(name for name, _ in PASSES), "image_conversion")
+# What `disable` takes. The last three rewrite no graph: they change what happens around it.
+PASS_NAMES = (*(name for name, _ in PASSES), "overlap_controlnet", "host_timesteps", "image_conversion")
 
 FP8_PASSES = ("fp8_conv", "fp8_linear")  # only with precision="fp8"
 # These trade work on weights for work on activations, which pays only over the steps of a loop.

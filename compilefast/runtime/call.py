@@ -21,6 +21,7 @@ class Call:
     arguments: Arguments
     tensors: list[Tensor]
     conditioning: list[int]  # which of `tensors` usually stay the same over a denoising loop
+    late: list[int]  # and which come from a model that may still be running
     signature: Hashable
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Arguments:
@@ -32,10 +33,12 @@ def describe_call(
     kwargs: dict[str, Any],
     names: Sequence[str] = (),
     conditioning: Collection[str] = (),
+    late: Collection[str] = (),
 ) -> Call:
     """`names` are those of the positional arguments, as far as known."""
     tensors: list[Tensor] = []
     held: list[int] = []
+    awaited: list[int] = []
     described = []
     labels = [*names[: len(args)], *[""] * (len(args) - len(names)), *kwargs]
     for label, value in zip(labels, (*args, *kwargs.values()), strict=True):
@@ -43,7 +46,9 @@ def describe_call(
         described.append((label, _describe(value, tensors)))
         if label in conditioning:
             held.extend(range(first, len(tensors)))
-    return Call((args, kwargs), tensors, held, (len(args), *described, _ambient_settings()))
+        elif label in late:
+            awaited.extend(range(first, len(tensors)))
+    return Call((args, kwargs), tensors, held, awaited, (len(args), *described, _ambient_settings()))
 
 
 def require_plain_inference(tensors: Iterable[Tensor]) -> None:

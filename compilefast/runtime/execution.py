@@ -1,6 +1,7 @@
 """A program bound to one set of weight addresses: its static buffers and its CUDA graphs."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from compilefast.graph.nodes import Spec, Stage
 from compilefast.runtime.buffers import Buffers, copy_all, layout_of
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import capture
+from compilefast.runtime.overlap import Moment, find_mark, now
 from compilefast.runtime.program import Program
 
 
@@ -23,35 +25,69 @@ class Execution:
         taken = buffers.take([*slots, *inputs])
         self._slots, self._static_inputs = taken[: len(slots)], taken[len(slots) :]
         self._static_outputs: list[Tensor] = []
+        self._opening: tuple[torch.cuda.CUDAGraph, torch.cuda.Stream] | None = None
+        self._last_run: Moment | None = None
 
     def run(self, weights: list[Tensor], call: Call, first_stage: Stage) -> list[Tensor]:
         """The outputs are good only until the module's next run."""
-        if self._static_inputs:
-            stale = [
-                i for i in range(len(call.tensors)) if first_stage < Stage.STEP or i not in call.conditioning
-            ]
-            copy_all([self._static_inputs[i] for i in stale], [call.tensors[i] for i in stale])
-        if self.graphs:
+        stale = [
+            i for i in range(len(call.tensors)) if first_stage < Stage.STEP or i not in call.conditioning
+        ]
+        if first_stage is Stage.STEP and self._open_early(call, [i for i in stale if i not in call.late]):
+            self._copy_in(call, call.late)
+            self.graphs[Stage.STEP].replay()
+        elif self.graphs:
+            self._copy_in(call, stale)
             for stage, graph in self.graphs.items():
+                if stage is Stage.STEP and self._opening:
+                    self._opening[0].replay()
                 if stage >= first_stage:
                     graph.replay()
-            return self._static_outputs
-        tensors = self._tensors(weights, self._static_inputs or call.tensors)
-        for stage, function in self.program.stages.functions.items():
-            if stage >= first_stage:
-                outputs = function(tensors)
-        return outputs
+        else:
+            self._copy_in(call, stale)
+            return self.program.stages.run(self._tensors(weights, call), first_stage)
+        if self._opening:
+            self._last_run = now()
+        return self._static_outputs
 
     def capture(
-        self, weights: list[Tensor], stream: torch.cuda.Stream, sibling: torch.cuda.CUDAGraph | None
+        self,
+        weights: list[Tensor],
+        call: Call,
+        stream: torch.cuda.Stream,
+        sibling: torch.cuda.CUDAGraph | None,
     ) -> None:
         self.wants_capture = False
-        tensors = self._tensors(weights, self._static_inputs)
-        graphs = {}
-        for stage, function in self.program.stages.functions.items():
+        stages, tensors = self.program.stages, self._tensors(weights, call)
+        graphs, opening = {}, None
+        for stage, function in stages.functions.items():
+            if stage is Stage.STEP and stages.opening:
+                sibling, handed_on = capture(functools.partial(stages.opening, tensors), stream, sibling)
+                opening, tensors = (sibling, stream), [*tensors, *handed_on]
             sibling, outputs = capture(functools.partial(function, tensors), stream, sibling)
             graphs[stage] = sibling
-        self.graphs, self._static_outputs = graphs, outputs
+        self.graphs, self._opening, self._static_outputs = graphs, opening, outputs
 
-    def _tensors(self, weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        return [*weights, *inputs, *self.program.constants, *self._slots]
+    def _open_early(self, call: Call, needed: list[int]) -> bool:
+        """Run the step's opening beside what the caller's stream is busy with, if that is proven safe."""
+        if self._opening is None or self._last_run is None:
+            return False
+        ready = find_mark([call.tensors[i] for i in needed], self._last_run)
+        if ready is None:
+            return False
+        graph, side = self._opening
+        side.wait_event(ready)
+        try:
+            with torch.cuda.stream(side):
+                self._copy_in(call, needed)
+                graph.replay()
+        finally:
+            torch.cuda.current_stream().wait_stream(side)
+        return True
+
+    def _copy_in(self, call: Call, indices: Sequence[int]) -> None:
+        if self._static_inputs:
+            copy_all([self._static_inputs[i] for i in indices], [call.tensors[i] for i in indices])
+
+    def _tensors(self, weights: list[Tensor], call: Call) -> list[Tensor]:
+        return [*weights, *(self._static_inputs or call.tensors), *self.program.constants, *self._slots]

@@ -40,6 +40,7 @@ def build_program(
     conditioning: Collection[int],
     options: Options,
     in_loop: bool,
+    late: Collection[int] = (),
 ) -> Program:
     """Outside a loop no stage is kept between calls, and no pass that counts on that is run."""
     placeholders = recording.graph.find_nodes(op="placeholder")
@@ -47,7 +48,8 @@ def build_program(
         placeholders[len(weights) + index].meta["is_conditioning"] = True
     skip = [*options.disable, *(() if in_loop else LOOP_PASSES)]
     rewrites = run_passes(recording.graph, skip if options.precision == "fp8" else [*skip, *FP8_PASSES])
-    stages = split(recording.graph, kept=(Stage.WEIGHTS, Stage.CONDITIONING) if in_loop else ())
+    awaited = [placeholders[len(weights) + index] for index in late if "overlap_controlnet" not in skip]
+    stages = split(recording.graph, (Stage.WEIGHTS, Stage.CONDITIONING) if in_loop else (), awaited)
     constants = stages.constants([*weights, *inputs, *recording.literals])
     devices = [*(tensor.device for tensor in inputs), *(output.device for output in recording.result.specs)]
     gpu = next((device for device in devices if device.type == "cuda"), None)

@@ -4,7 +4,6 @@ A write through `.data` moves no version counter, so nothing derived from weight
 one denoising loop. The evidence for "the same loop" is a timestep that lies later in the same tensor.
 """
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,6 @@ from compilefast.torch_internals import shares_storage, version_of
 @dataclass(frozen=True)
 class Visit:
     execution: Execution
-    signature: Hashable
     weights: Weights
     versions: list[int] | None
     timestep: Tensor
@@ -34,7 +32,7 @@ def describe_visit(execution: Execution, weights: Weights, call: Call, timestep:
     held = [call.tensors[index].detach() for index in call.conditioning]
     versioned = not any(map(Tensor.is_inference, held))
     state = [(t.data_ptr(), t.stride(), version_of(t)) for t in held] if versioned else None
-    return Visit(execution, call.signature, weights, weights.versions(), timestep, held, state)
+    return Visit(execution, weights, weights.versions(), timestep, held, state)
 
 
 def continues(before: Any, timestep: Any) -> bool:

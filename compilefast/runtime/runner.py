@@ -18,7 +18,7 @@ from compilefast.runtime.call import Call
 from compilefast.runtime.capture import garbage_collection_paused
 from compilefast.runtime.execution import Execution
 from compilefast.runtime.program import Program, build_program
-from compilefast.runtime.reuse import Visit, continues, describe_visit, first_stale_stage
+from compilefast.runtime.reuse import Visit, describe_visit, first_stale_stage
 from compilefast.runtime.weights import Weights
 from compilefast.torch_internals import shares_storage
 
@@ -44,7 +44,7 @@ class Runner:
         self._executions: OrderedDict[Hashable, Execution] = OrderedDict()
         self._buffers = Buffers()
         self._previous: Visit | None = None
-        self._capture_streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._capture_streams: dict[tuple[torch.device, int], torch.cuda.Stream] = {}
         self._last_stream: torch.cuda.Stream | None = None
 
     def run(
@@ -66,7 +66,7 @@ class Runner:
                     execution = Execution(program, call, self._buffers, self._use_graphs)
                     outputs = self._execute(execution, weights, call, timestep)
                 if program.device and execution.wants_capture:
-                    self._capture(execution, weights, program.device)
+                    self._capture(execution, weights, call, program.device)
             else:
                 outputs = self._execute(execution, weights, call, timestep)
             self._keep(self._executions, (key, weights.addresses), execution)
@@ -77,15 +77,16 @@ class Runner:
             copy_all([call.tensors[i] for i in program.written_inputs], outputs[len(program.result.specs) :])
         return program.result.build(outputs)
 
-    def is_next_step(self, weights: Weights, call: Call, timestep: Any) -> bool:
-        """Whether this call goes on with the previous one's loop, and is safe to replay on trust."""
-        before = self._previous
+    def can_replay(self, structure: Hashable, weights: Weights, call: Call) -> bool:
+        """Whether this call is safe to run on trust, and to throw away if the module has changed."""
+        key = (structure, call.signature)
+        execution = self._executions.get((key, weights.addresses))
         return (
-            before is not None
-            and before.weights is weights
-            and continues(before.timestep, timestep)
-            and before.signature == call.signature
-            and not before.execution.program.written_inputs
+            execution is not None
+            and self._programs.get(key) is execution.program
+            and bool(execution.graphs)
+            and not execution.shortfall
+            and not execution.program.written_inputs
             and weights.are_in_place()
         )
 
@@ -104,6 +105,7 @@ class Runner:
                     call.conditioning,
                     self._options,
                     self._in_loop,
+                    call.late,
                 )
         self._counters.count_compile(program.rewrites, program.stages.step_ops)
         return program, structure, weights
@@ -127,15 +129,20 @@ class Runner:
         copy_all(outputs, values[: len(outputs)])
         return [*outputs, *(value.clone() for value in values[len(outputs) :])]
 
-    def _capture(self, execution: Execution, weights: Weights, device: torch.device) -> None:
-        if device not in self._capture_streams:
-            self._capture_streams[device] = torch.cuda.Stream(device)
+    def _capture(self, execution: Execution, weights: Weights, call: Call, device: torch.device) -> None:
+        # A graph keeps the cuBLAS workspace of the stream that captured it, and PyTorch hands out the same
+        # few streams again and again. One that runs beside another model's takes it from another pool.
+        priority = -1 if execution.program.stages.opening else 0
+        if (device, priority) not in self._capture_streams:
+            self._capture_streams[device, priority] = torch.cuda.Stream(device, priority)
         # A pool dies with its last graph, so it is found through a live one and never by its handle.
         siblings = (
             e.graphs[Stage.STEP] for e in self._executions.values() if e.graphs and e.program.device == device
         )
         try:
-            execution.capture(weights.tensors, self._capture_streams[device], next(siblings, None))
+            execution.capture(
+                weights.tensors, call, self._capture_streams[device, priority], next(siblings, None)
+            )
         except Exception as error:
             execution.shortfall = f"it runs without a CUDA graph ({reason_of(error)})"
         else:

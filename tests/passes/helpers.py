@@ -18,7 +18,9 @@ def compiled(function, weights, inputs, conditioning=(), disable=()):
     """
     recording = record(lambda *tensors: function(*weights, *tensors), weights, inputs)
     with torch.no_grad():
-        program = build_program(recording, weights, inputs, conditioning, Options(disable=disable), in_loop=True)
+        program = build_program(
+            recording, weights, inputs, conditioning, Options(disable=disable), in_loop=True
+        )
         fresh = [torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
         given = [x.clone() for x in (*weights, *fresh)]
         slots = [torch.empty(slot.shape, dtype=slot.dtype) for slot in program.stages.slots]

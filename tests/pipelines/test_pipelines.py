@@ -1,5 +1,7 @@
 """Whole tiny pipelines of every kind, in every dtype."""
 
+import copy
+
 import diffusers
 import pytest
 import torch
@@ -7,6 +9,7 @@ from PIL import Image
 
 import compilefast
 from compilefast.api import component_reports
+from compilefast.bench.components import build_component
 from compilefast.bench.models import build, call_kwargs
 from compilefast.passes import PASS_NAMES
 from tests.pipelines.twins import TOLERANCE, Twins, distance, image, tiny
@@ -103,6 +106,14 @@ def test_sizes_batches_guidance_and_long_prompts(twins):
         assert (pair.stats.compiles, pair.stats.captures) == (before.compiles, before.captures)
 
 
+def test_a_prompt_of_three_chunks(twins):
+    pair = twins("sd15")
+    positive, negative = torch.randn(2, 1, 231, 32, generator=torch.Generator().manual_seed(0)).to(
+        pair.device
+    )
+    pair.check_changes({"prompt": None, "prompt_embeds": positive, "negative_prompt_embeds": negative})
+
+
 def test_max_graphs_evicts_the_least_recently_used(device):
     pair = Twins("sd15", device, max_graphs=2)
     compiles = []
@@ -117,6 +128,20 @@ def test_a_large_batch_is_decoded_in_slices(twins, monkeypatch):
     pair = twins("sd15")
     pair.check(num_images_per_prompt=3)
     assert compilefast.stats(pair.fast.vae).compiles == 2  # a pass of two images, and one of one
+
+
+@pytest.mark.gpu
+def test_eight_1024_px_images_decode(request):
+    vae = build_component("vae", "cuda", torch.float16)
+    latents = torch.randn(8, 4, 128, 128, device="cuda", dtype=torch.float16)
+    with torch.no_grad():
+        alone = [vae.decode(latents[index, None]).sample for index in (0, 7)]
+        exact = [copy.deepcopy(vae).float().decode(latents[index, None].float()).sample for index in (0, 7)]
+        compilefast.compile(vae, strict=True, engine=request.config.getoption("--engine"))
+        images = vae.decode(latents).sample
+    assert images.shape == (8, 3, 1024, 1024)
+    for index, eager, truth in zip((0, 7), alone, exact, strict=True):
+        assert (images[index] - truth).norm() <= 2 * (eager - truth).norm()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import nn
 
 import compilefast
 from compilefast.bench.models import call_kwargs
-from tests.pipelines.twins import TOLERANCE, distance, image
+from tests.pipelines.twins import TOLERANCE, distance, image, tiny
 
 
 def test_controlnet_scale_and_window_compile_nothing(twins):
@@ -97,6 +97,18 @@ def test_xformers_processors_are_read_as_attention(twins):
     assert {type(processor) for processor in pair.fast.unet.attn_processors.values()} == {
         XFormersAttnProcessor
     }
+
+
+@pytest.mark.gpu
+def test_with_xformers_itself(request):
+    pytest.importorskip("xformers.ops")
+    exact, eager, fast = tiny("sd15", "cuda"), *(tiny("sd15", "cuda").to(torch.float16) for _ in range(2))
+    compilefast.compile(fast, strict=True, engine=request.config.getoption("--engine"))
+    for pipe in (eager, fast):
+        pipe.enable_xformers_memory_efficient_attention()
+    latents = torch.randn(1, 4, 8, 8, device="cuda").half()
+    truth, expected, actual = (image(pipe, latents=latents.to(pipe.dtype)) for pipe in (exact, eager, fast))
+    assert (actual - truth).norm() <= 2 * (expected - truth).norm()
 
 
 def test_vae_slicing(twins):
