@@ -4,7 +4,7 @@ from compilefast.bench import suite
 from compilefast.bench.errors import BadInput
 from compilefast.bench.running.plan import cases_of
 from compilefast.bench.settings import workload_of
-from compilefast.passes import PASS_NAMES
+from compilefast.passes import FP8_PASSES, PASS_NAMES
 
 SUITE = """
 models = ["sd15", { model = "sdxl", dtype = "bf16" }]
@@ -140,8 +140,9 @@ def test_shipped_suites_are_valid_and_listed(name, bench):
 
 def test_the_ablation_adds_every_pass_one_at_a_time():
     steps = suite.settings_of("ablation", {}).variants[2:]
-    enabled = [set(PASS_NAMES) - set(variant.options["disable"]) for variant in steps]
+    passes = set(PASS_NAMES) - set(FP8_PASSES)  # those are off at this precision
+    enabled = [passes - set(variant.options["disable"]) for variant in steps]
     assert enabled[0] == {"simplify", "merge_lora", "channels_last"}
     for variant, before, after in zip(steps[1:], enabled, enabled[1:], strict=False):
         assert after == before | {variant.name.removeprefix("+ ")} != before
-    assert enabled[-1] == set(PASS_NAMES)
+    assert enabled[-1] == passes
