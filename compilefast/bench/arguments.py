@@ -7,7 +7,7 @@ from pathlib import Path
 
 from compilefast.bench import settings
 from compilefast.bench.catalog import MODELS
-from compilefast.bench.errors import choose
+from compilefast.bench.errors import BadInput, choose
 from compilefast.bench.variants import VARIANTS
 
 COMMANDS = {
@@ -16,8 +16,10 @@ COMMANDS = {
     "compare": "judge a new result file against a base; exits 1 on a regression or a failed row",
     "list": "show the models, variants and suites",
     "counts": "check the full-size models' exact counts against the committed file; needs no GPU",
-    "publish": "generate the tables and plots of README.md and docs/results.md from results/",
+    "publish": "generate the tables and plots of README.md and docs/ from results/",
 }
+AND = "--and"
+_MACHINE_FLAGS = ("device", "jobs", "memory", "timeout", "stop_after")
 
 
 def parse(words: list[str]) -> argparse.Namespace:
@@ -33,7 +35,27 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser.set_defaults(command=command, command_line=words)
     if command in _FLAGS:
         _FLAGS[command](parser)
-    return parser.parse_args(words[1:] if names_command else words)
+    flags = words[1:] if names_command else words
+    return _parse_runs(parser, flags) if command == "run" else parser.parse_args(flags)
+
+
+def _parse_runs(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """The first run's flags, with those of the runs after each `--and` as `further_runs`."""
+    pieces: list[list[str]] = [[]]
+    for word in words:
+        if word == AND:
+            pieces.append([])
+        else:
+            pieces[-1].append(word)
+    if len(pieces) > 1 and not all(pieces):
+        raise BadInput(f"{AND} goes between the flags of two runs")
+    first = parser.parse_args(pieces[0])
+    parser.set_defaults(**dict.fromkeys(_MACHINE_FLAGS))
+    first.further_runs = [parser.parse_args(piece) for piece in pieces[1:]]
+    for name in _MACHINE_FLAGS:
+        if any(getattr(further, name) is not None for further in first.further_runs):
+            raise BadInput(f"--{name.replace('_', '-')} holds for all runs; give it before the first {AND}")
+    return first
 
 
 def _run_flags(parser: argparse.ArgumentParser) -> None:
@@ -75,6 +97,7 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--resume", action="store_true", help="go on with the unfinished rows of the result file")
     add("--retry-failed", action="store_true", help="with --resume, measure failed rows again too")
+    add(AND, action="store_true", help="the flags after it are another run's; all runs share the machine")
     add("--device", type=str.lower, choices=("cuda", "cpu"), help="default: cuda, if there is one")
     add("--jobs", type=_positive(int), help="workers that may be busy at once (default: 3/4 of the cores)")
     add("--memory", type=_positive(float), metavar="GIB", help="memory to plan with (default: what is free)")

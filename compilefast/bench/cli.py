@@ -9,7 +9,7 @@ from compilefast.bench import results, suite
 from compilefast.bench.arguments import parse
 from compilefast.bench.catalog import MODELS
 from compilefast.bench.errors import BadInput
-from compilefast.bench.reading import bars, compare, render, serving_tables, tables
+from compilefast.bench.reading import bars, compare, render, report
 from compilefast.bench.reading.render import Table
 from compilefast.bench.variants import VARIANTS
 
@@ -42,7 +42,7 @@ def _report(arguments: Namespace) -> int:
     elif arguments.bars:
         render.emit(bars.bar_tables(run), arguments.format)
     else:
-        render.emit([*tables.report(run), *serving_tables.report(run)], arguments.format)
+        render.emit(report.tables_of(run), arguments.format)
     if arguments.plots:
         from compilefast.bench.reading import plots
 

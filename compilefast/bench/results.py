@@ -14,6 +14,7 @@ from compilefast.bench.catalog import steps_text
 from compilefast.bench.decoding import decode
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import MIB, read_text, write_atomically
+from compilefast.bench.variants import asks_for_fp8
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 * MIB
@@ -47,6 +48,17 @@ class Workload:
     checkpoint: str | None = None
     second_checkpoint: str | None = None
     kind: str = STEADY
+
+    @property
+    def label(self) -> str:
+        """The model, with the settings that suites commonly vary, where those are not the defaults."""
+        unusual = {
+            f"batch {self.batch}": self.batch != 1,
+            self.dtype: self.dtype == "bf16",
+            self.scheduler: self.scheduler != "euler",
+            self.kind: self.kind != STEADY,
+        }
+        return " ".join([self.model, *(setting for setting, is_set in unusual.items() if is_set)])
 
     def describe(self) -> str:
         size = f"{'tiny, ' if self.tiny else ''}{self.height}x{self.width}"
@@ -138,6 +150,15 @@ class Serving:
     soak_fallbacks: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Breakdown:
+    """One profiled image's GPU time, in ms by kind of kernel. No moment counts twice, so the parts add up."""
+
+    step_ms: dict[str, float]
+    decode_ms: dict[str, float]  # empty for a model with no VAE
+    gemm_tflop_per_s: float  # this card's rate on one large product, in the row's narrowest precision
+
+
 @dataclass
 class Row:
     """One workload under one variant."""
@@ -162,6 +183,11 @@ class Row:
     fallbacks: dict[str, int] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     serving: Serving | None = None
+    breakdown: Breakdown | None = None
+
+    @property
+    def is_fp8(self) -> bool:
+        return asks_for_fp8(self.definition.get("function"), self.definition.get("options"))
 
     @property
     def soak_requests(self) -> int:

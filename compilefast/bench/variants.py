@@ -9,6 +9,11 @@ from compilefast.bench.errors import BadInput, choose
 
 EAGER = "eager"
 STOCK = "torch-compile"
+FUSED = "fused"
+FUSED_FP8 = "fused-fp8"
+# The most relative error against fp32 that a UNet call may have in FP8. e4m3 has seven mantissa bits fewer
+# than fp16, in which eager is off by up to 2.2e-3: so about this much, were every rounding made in e4m3.
+FP8_LIMIT = 0.3
 _RECIPES = "compilefast.bench.worker.recipes"
 COMPILEFAST = f"{_RECIPES}:with_compilefast"
 _TORCH_COMPILE = f"{_RECIPES}:with_torch_compile"
@@ -27,6 +32,14 @@ class Variant:
     options: dict[str, Any] = field(default_factory=dict)
     startup: Startup = "seconds"  # how long it compiles, which decides when it is started
     description: str = ""
+
+    @property
+    def is_fp8(self) -> bool:
+        return asks_for_fp8(self.function, self.options)
+
+
+def asks_for_fp8(function: object, options: object) -> bool:
+    return function == COMPILEFAST and isinstance(options, dict) and options.get("precision") == "fp8"
 
 
 def compilefast_variant(name: str, options: dict[str, Any], description: str = "") -> Variant:
@@ -49,7 +62,10 @@ VARIANTS = {
         _stock_variant("torch-compile-default", "default"),
         _stock_variant("max-autotune", "max-autotune", "; compiles for over 15 minutes"),
         compilefast_variant("inductor", {"engine": "inductor"}, "compilefast's Inductor engine"),
-        compilefast_variant("fused", {"engine": "fused"}, "compilefast's own engine"),
+        compilefast_variant(FUSED, {"engine": "fused"}, "compilefast's own engine"),
+        compilefast_variant(
+            FUSED_FP8, {"engine": "fused", "precision": "fp8"}, "the same in FP8, which changes the image"
+        ),
     )
 }
 
@@ -86,6 +102,8 @@ def checked_function(path: object) -> str:
 
 
 def why_unavailable(variant: Variant, device: str) -> str | None:
+    if variant.is_fp8 and device != "cuda":
+        return "FP8 needs an NVIDIA GPU of compute capability 8.9 or newer"
     if variant.function == XFORMERS and device != "cuda":
         return "xformers needs a CUDA device"
     if variant.function == XFORMERS and importlib.util.find_spec("xformers") is None:

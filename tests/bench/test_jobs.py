@@ -37,15 +37,15 @@ def test_the_headline_run_on_an_80_gb_card():
             if job.workload.model == model
         ]
         timed = [index for role, index in places if role == "timed"]
-        assert len(timed) == 5
+        assert len(timed) == (5 if model == "sdxl-refiner" else 6)
         assert len(set(timed)) == 1
         assert max(index for role, index in places if role != "timed") < timed[0]
 
 
 def test_a_small_card_splits_a_model_but_keeps_the_close_races_together():
-    order = waves(jobs_of("headline", has_filled_cache=True, models=["sd15"]), 14 * GIB)
+    order = waves(jobs_of("headline", has_filled_cache=True, models=["sd15"]), 19 * GIB)
     assert [[job.variant.name for job in wave] for wave in order][1:] == [
-        ["torch-compile", "inductor", "fused"],
+        ["torch-compile", "inductor", "fused", "fused-fp8"],
         ["eager", "xformers"],
     ]
 

@@ -23,8 +23,10 @@ def test_the_noise_floor_is_same():
     assert {item.verdict for item in compare.compare(run, run, pair=publish.NOISE_PAIR)} == {"same"}
 
 
-@pytest.mark.parametrize("name", ["variants", "ablation"])
+@pytest.mark.parametrize("name", ["variants", "ablation", "serving"])
 def test_notebooks_run_and_are_committed_with_their_outputs(name):
+    if name == "serving" and not (ROOT / "results" / "h100-serving.json").exists():
+        pytest.skip("there are no serving results")
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 
     def output_kinds(notebook):
@@ -40,7 +42,7 @@ def test_notebooks_run_and_are_committed_with_their_outputs(name):
 
 def test_publishing_keeps_the_rest_of_the_readme_and_notices_new_results(bench, tmp_path):
     readme, file = tmp_path / "README.md", tmp_path / "results" / "h100.json"
-    readme.write_text(f"above\n{publish.BEGIN}\nold\n{publish.END}\nbelow\n")
+    readme.write_text("above\n{}\nold\n{}\nbelow\n".format(*publish.markers("headline")))
     saved(file, row("torch-compile", 500), row("fused", 250))
     assert bench("publish", "--root", tmp_path)[0] == 0
     text = readme.read_text()

@@ -10,7 +10,7 @@ import torch
 
 from compilefast.bench import results, suite, traffic
 from compilefast.bench.results import OK, OUT_OF_MEMORY, Serving
-from compilefast.bench.running import jobs, plan, process, soak
+from compilefast.bench.running import plan, process, soak
 from compilefast.bench.settings import workload_of
 from compilefast.bench.variants import VARIANTS, Variant
 from compilefast.bench.worker import __main__ as worker
@@ -71,10 +71,8 @@ def session_of(workload, variant):
 
 
 def twins_of(workload):
-    session = session_of(workload, VARIANTS["eager"])
-    eager = session.eager_twin()
-    session.reference()
-    return eager, session.fp32_twin()
+    eager, fp32 = (session_of(workload, VARIANTS["eager"]) for _ in range(2))
+    return eager.eager_twin(), fp32.fp32_twin()
 
 
 def soaked(workload, variant, twins):
@@ -171,17 +169,6 @@ def test_stock_has_torchs_default_for_dynamic_shapes_and_only_sd15(monkeypatch):
 
     assert dynamic_of("serving") == (["sd15"], {None})
     assert dynamic_of("quick") == (["sd15"], {False})
-
-
-def test_on_an_h100_stock_compiles_beside_both_soaks():
-    waiting = plan.jobs_for(
-        plan.cases_of(suite.settings_of("serving", {}), "cuda"), "cold", lambda row: False
-    )
-    while batch := jobs.next_to_admit(waiting, 77 * jobs.GIB):
-        for job in batch:
-            job.admitted = True
-    started = {job.name for job in waiting if job.admitted}
-    assert {"sd15 torch-compile", "sd15 fused (soak)", "sdxl fused (soak)", "sdxl fp32 reference"} <= started
 
 
 @pytest.mark.parametrize(

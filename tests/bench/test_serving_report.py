@@ -97,7 +97,7 @@ def test_a_file_from_before_serving_shows_nothing_of_it(bench, tmp_path):
 
 
 def test_publishing_gives_the_bars_and_the_latency_plot(bench, tmp_path):
-    (tmp_path / "README.md").write_text(f"{publish.BEGIN}\n{publish.END}\n")
+    (tmp_path / "README.md").write_text("\n".join(publish.markers("headline")))
     saved(tmp_path / "results" / "h100.json", row("fused", 250))
     saved(tmp_path / "results" / "h100-serving.json", serving_row())
     assert bench("publish", "--root", tmp_path)[0] == 0

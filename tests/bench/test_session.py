@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from compilefast.bench import models, results
+from compilefast.bench.errors import BadInput
 from compilefast.bench.running import accuracy
 from compilefast.bench.running.jobs import Job
 from compilefast.bench.running.ledger import Ledger
 from compilefast.bench.settings import workload_of
-from compilefast.bench.variants import VARIANTS, Variant
-from compilefast.bench.worker import internals
+from compilefast.bench.variants import VARIANTS, Variant, why_unavailable
+from compilefast.bench.worker import internals, recipes
 from compilefast.bench.worker.probe import Probe
 from compilefast.bench.worker.session import Session
 from compilefast.bench.worker.timing import time_call
@@ -75,6 +76,22 @@ def test_the_gate_is_at_twice_eagers_error():
     assert accuracy.why_inaccurate({"unet": results.Errors(1.99e-3, 1e-3, 0)}) is None
     assert "over twice" in accuracy.why_inaccurate({"unet": results.Errors(2.01e-3, 1e-3, 0)})
     assert "not finite" in accuracy.why_inaccurate({"unet": results.Errors(None, 1e-3, None)})
+
+
+def test_fp8_has_its_own_limit_on_the_unets_alone():
+    def verdict(name, error):
+        return accuracy.why_inaccurate({name: results.Errors(error, 2e-3, error)}, is_fp8=True)
+
+    assert verdict("unet", 0.29) is None and verdict("refiner unet", 0.29) is None
+    assert "over FP8's 0.3" in verdict("unet", 0.31)
+    assert "not finite" in verdict("unet", None)
+    assert "over twice" in verdict("text", 5e-3) and "over twice" in verdict("decode", 5e-3)
+
+
+def test_fp8_is_skipped_where_it_cannot_run():
+    assert "8.9 or newer" in why_unavailable(VARIANTS["fused-fp8"], "cpu")
+    with pytest.raises(BadInput, match=r"8\.9 or newer"):  # which a worker reports as skipped
+        recipes.with_compilefast(models.build("sd15", tiny=True), **VARIANTS["fused-fp8"].options)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")

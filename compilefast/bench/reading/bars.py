@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from compilefast.bench.catalog import MODELS
 from compilefast.bench.reading import serving, summary
 from compilefast.bench.reading.render import Table
 from compilefast.bench.reading.summary import Rows
 from compilefast.bench.reading.tables import weights_of
-from compilefast.bench.results import OK, Row, Run
+from compilefast.bench.results import OK, Row, Run, Workload
 from compilefast.bench.traffic import LORA_RANK
-from compilefast.bench.variants import EAGER, STOCK
+from compilefast.bench.variants import EAGER, FUSED, FUSED_FP8, STOCK
 
-FUSED = "fused"
 Measure = Callable[[Rows], float | None]
 Source = TypeVar("Source")
 
@@ -64,6 +64,19 @@ def _fallbacks(rows: Rows) -> float | None:
     return sum(rows[FUSED].fallbacks.values()) if FUSED in rows and rows[FUSED].samples else None
 
 
+def _decode_ms(rows: Rows) -> float | None:
+    speed = summary.speed_of(rows[FUSED]) if FUSED in rows else None
+    return speed.stage_ms["vae"] if speed else None
+
+
+def _speed_target(variant: str, limit: float) -> Bar[Rows]:
+    return Bar(f"{variant} over stock, wall clock", _over_stock(variant, "wall_ms"), limit, "{:.2f}x", True)
+
+
+def _usual(model: str, **settings: Any) -> Workload:
+    return Workload(model, MODELS[model].size, MODELS[model].size, MODELS[model].steps, **settings)
+
+
 BARS = (
     Bar("fused over stock, it/s", _over_stock(FUSED, "step_ms"), 1.10, "{:.2f}x", at_least=True),
     Bar("fused over stock, wall clock", _over_stock(FUSED, "wall_ms"), 1.10, "{:.2f}x", at_least=True),
@@ -77,6 +90,16 @@ BARS = (
     Bar("fused, fallbacks", _fallbacks, 0, "{:.0f}"),
 )
 
+
+# Each holds for one workload only.
+TARGETS: tuple[tuple[Workload, Bar[Rows]], ...] = (
+    *((_usual(model), _speed_target(FUSED, 1.30)) for model in ("sd15", "sd21", "controlnet", "sdxl")),
+    *((_usual(model, scheduler="published"), _speed_target(FUSED, 1.45)) for model in ("sd15", "sd21")),
+    *((_usual(model, batch=4), _speed_target(FUSED, 1.20)) for model in ("sd15", "sdxl")),
+    (_usual("sdxl", dtype="bf16"), _speed_target(FUSED, 1.20)),
+    (_usual("sdxl"), _speed_target(FUSED_FP8, 1.55)),
+    (_usual("sdxl"), Bar("fused, VAE decode at 1024 px", _decode_ms, 20, "{:.1f} ms")),
+)
 
 SERVING_BARS: tuple[Bar[Row], ...] = (
     Bar("first image at an unseen size, over a warm one", serving.new_size_s, 2, "{:+.2f} s"),
@@ -99,7 +122,21 @@ def bar_tables(run: Run) -> list[Table]:
     """Each kind of row has its own bars."""
     steady = replace(run, rows=[row for row in run.rows if row.serving is None])
     for_serving = serving_bar_tables(run)
-    return for_serving if for_serving and not steady.rows else [bar_table(steady), *for_serving]
+    if for_serving and not steady.rows:
+        return for_serving
+    return [bar_table(steady), *target_tables(steady), *for_serving]
+
+
+def target_tables(run: Run) -> list[Table]:
+    """One, or none if the run has no workload with a target. Trained weights do the same arithmetic."""
+    lines = [
+        [workload.label, bar.name, bar.goal, bar.cell(rows)]
+        for target, bar in TARGETS
+        for workload, rows in summary.by_workload(run).items()
+        if replace(workload, weights=target.weights, checkpoint=None, second_checkpoint=None) == target
+    ]
+    title = f"Speed targets on {run.environment.hardware}, {weights_of(run.rows)}"
+    return [Table(title, ["workload", "figure", "target", "reached"], lines, text_columns=3)] if lines else []
 
 
 def serving_bar_tables(run: Run) -> list[Table]:

@@ -7,12 +7,11 @@ from pathlib import Path
 from compilefast.bench import results
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import MIB, read_text, write_atomically
-from compilefast.bench.reading import bars, compare, plots, render, serving_tables, summary, tables
+from compilefast.bench.reading import bars, breakdown, compare, plots, render, report, summary, tables
 from compilefast.bench.reading.render import Table
 from compilefast.bench.results import Run
 
-HEADLINE = "h100"
-BEGIN, END = "<!-- generated:headline -->", "<!-- /generated:headline -->"
+HEADLINE, TARGETS = "h100", "h100-targets"
 NOISE_PAIR = ("fused", "fused-again")
 _INTRODUCTION = """# Results
 
@@ -40,17 +39,38 @@ def stale_pages(root: Path) -> list[Path]:
 
 def pages(root: Path) -> dict[Path, str]:
     runs = _runs(root)
-    readme = _read(root / "README.md")
-    before, begin, rest = readme.partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not (begin and end):
-        raise BadInput(f"README.md has no place for the table; add the lines {BEGIN} and {END}")
-    headline = render.as_markdown([tables.headline_table(runs[HEADLINE])])
+    readme, performance = root / "README.md", root / "docs" / "performance.md"
     sections = [_section(name, run) for name, run in runs.items()]
-    return {
-        root / "README.md": f"{before}{BEGIN}\n{headline}{END}{after}",
+    texts = {
+        readme: _filled(readme, headline=[tables.headline_table(runs[HEADLINE])]),
         root / "docs" / "results.md": "\n".join([_INTRODUCTION, *sections]),
     }
+    if performance.exists():
+        judged = [runs[name] for name in (HEADLINE, TARGETS) if name in runs]
+        targets = [table for run in judged for table in bars.target_tables(run)]
+        texts[performance] = _filled(performance, targets=targets, breakdown=breakdown.report(runs[HEADLINE]))
+    return texts
+
+
+def markers(name: str) -> tuple[str, str]:
+    """The lines between which a page holds generated tables."""
+    return f"<!-- generated:{name} -->", f"<!-- /generated:{name} -->"
+
+
+def _filled(path: Path, **places: list[Table]) -> str:
+    text = _read(path)
+    for name, content in places.items():
+        before, begin, rest = text.partition(markers(name)[0])
+        _, end, after = rest.partition(markers(name)[1])
+        if not (begin and end):
+            raise BadInput(
+                f"{path.name} has no place for a table; add the lines {' and '.join(markers(name))}"
+            )
+        generated = (
+            render.as_markdown(content) if content else "The files under results/ have no such figures.\n"
+        )
+        text = f"{before}{begin}\n{generated}{end}{after}"
+    return text
 
 
 def _runs(root: Path) -> dict[str, Run]:
@@ -62,7 +82,9 @@ def _runs(root: Path) -> dict[str, Run]:
 
 def _section(name: str, run: Run) -> str:
     if name == HEADLINE:
-        leading = [tables.headline_table(run), bars.bar_table(run)]
+        leading = [tables.headline_table(run), *bars.bar_tables(run)]
+    elif name == TARGETS:
+        leading = bars.target_tables(run)
     elif run.suite == "noise":
         verdicts = compare.compare(run, run, pair=NOISE_PAIR)
         leading = [compare.comparison_table(verdicts, run, run, compare.DEFAULT_THRESHOLD)]
@@ -71,9 +93,7 @@ def _section(name: str, run: Run) -> str:
     images = [f"![{kind} of each variant](../results/{name}-{kind}.png)\n" for kind in _plot_kinds(run)]
     parts = [f"## results/{re.sub(r'[^A-Za-z0-9.-]', '-', name)}.json\n"]
     parts += [render.as_markdown(leading)] if leading else []
-    return "\n".join(
-        [*parts, *images, render.as_markdown([*tables.report(run), *serving_tables.report(run)])]
-    )
+    return "\n".join([*parts, *images, render.as_markdown(report.tables_of(run))])
 
 
 def _gain_table(run: Run) -> Table:

@@ -7,7 +7,7 @@ from compilefast.bench.reading import summary
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.reading.summary import Rows
 from compilefast.bench.results import OK, Row, Run, Workload
-from compilefast.bench.variants import EAGER, STOCK
+from compilefast.bench.variants import EAGER, FP8_LIMIT, FUSED, STOCK
 
 _KERNEL_NAME_CHARACTERS = 100
 
@@ -96,6 +96,7 @@ def cost_table(workload: Workload, rows: Rows, caches: str) -> Table:
         *(["PSNR dB vs eager"] if has_psnr else []),
     ]
     notes = [f"{row.variant}: {fallback_text(row)}" for row in rows.values() if row.fallbacks]
+    notes += fp8_notes([*rows.values()])
     if beside := max(row.prepared_beside for row in rows.values()):
         notes.append(f"Workers started beside up to {beside} others, which lengthens first-image times.")
     for scheduler, vae in dict.fromkeys((row.scheduler_class, row.vae_dtype) for row in rows.values()):
@@ -109,7 +110,7 @@ def cost_table(workload: Workload, rows: Rows, caches: str) -> Table:
     )
 
 
-def headline_table(run: Run, variant: str = "fused") -> Table:
+def headline_table(run: Run, variant: str = FUSED) -> Table:
     groups = summary.by_workload(run)
     names = list(dict.fromkeys(row.variant for row in run.rows))
     lines = []
@@ -129,7 +130,19 @@ def headline_table(run: Run, variant: str = "fused") -> Table:
     settings = dict.fromkeys(f"{each.dtype}, batch {each.batch}, {each.scheduler}" for each in groups)
     title = f"Denoising it/s on {run.environment.hardware}: {'; '.join(settings)}, {weights_of(run.rows)}"
     notes = [f"{row.workload.model}, {row.variant}: {row.status}" for row in run.rows if row.status != OK]
-    return Table(title, header, lines, notes)
+    return Table(title, header, lines, notes + fp8_notes(run.rows))
+
+
+def fp8_notes(rows: list[Row]) -> list[str]:
+    errors: dict[str, list[float]] = {}
+    for row in rows:
+        if row.is_fp8 and row.status == OK:
+            errors.setdefault(row.variant, []).append(summary.worst_error(row, "against_fp32") or 0.0)
+    return [
+        f"{variant} changes the image: a UNet call is off by up to {max(found):.1%} against fp32, "
+        f"where its gate allows {FP8_LIMIT:.0%}."
+        for variant, found in errors.items()
+    ]
 
 
 def kernel_table(row: Row, kernels: list[tuple[str, int, float]]) -> Table:

@@ -6,6 +6,7 @@ import numpy as np
 import PIL.Image
 
 from compilefast.bench.results import Errors
+from compilefast.bench.variants import FP8_LIMIT
 
 ALLOWED_RATIO = 2.0
 # In an fp32 run eager is the reference, and its own error zero. This leaves room for another order of
@@ -28,10 +29,14 @@ def errors_of(outputs: Outputs, eager: Outputs, fp32: Outputs) -> dict[str, Erro
     }
 
 
-def why_inaccurate(accuracy: dict[str, Errors]) -> str | None:
+def why_inaccurate(accuracy: dict[str, Errors], is_fp8: bool = False) -> str | None:
     for name, errors in accuracy.items():
         if errors.against_fp32 is None:
             return f"the {name} output is missing or not finite"
+        if is_fp8 and name.endswith("unet"):
+            if errors.against_fp32 > FP8_LIMIT:
+                return f"the {name} error against fp32 is {errors.against_fp32:.2f}, over FP8's {FP8_LIMIT}"
+            continue
         own = errors.eager_against_fp32
         if own is None:
             return f"eager's own {name} output is not finite, so there is nothing to judge by"

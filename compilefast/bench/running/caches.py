@@ -18,7 +18,7 @@ def mark_filled(folder: Path) -> None:
 
 def variables_for(job: Job, folder: Path, caches: str) -> dict[str, str]:
     """Point a job's compilers at `folder`, which is emptied if the job is to start cold."""
-    if caches == "shared" or job.role in ("reference", "soak"):
+    if caches == "shared" or job.role not in ("cold", "timed"):
         return {}
     if (job.role == "cold" or caches == "cold") and folder.exists():
         shutil.rmtree(folder)

@@ -6,20 +6,34 @@ from typing import Literal
 from compilefast.bench.catalog import MODELS
 from compilefast.bench.results import SERVING, Row, Workload
 from compilefast.bench.running.process import Worker
-from compilefast.bench.variants import EAGER, VARIANTS, Variant
+from compilefast.bench.variants import Variant
 
 GIB = 2**30
 PROCESS_BYTES = 0.75 * GIB  # a CUDA context with its libraries, or on the CPU the interpreter
 MEGAPIXEL_BYTES = 4 * GIB  # decoding 1024x1024 pixels in half precision
 DERIVED_WEIGHTS_SHARE = 0.2  # packed copies, until a process has measured them
-LORAS_SHARE = 0.3  # a soak's LoRAs, and the weights that they are merged into
+FP8_SHARE = 0.4  # the UNet's weights once more, in a byte each
+INDUCTOR_WORKING_SHARE = 0.7  # its fusions save memory; 0.5 to 0.66 was measured
+LORAS_SHARE = 0.15  # a soak's LoRAs
+MERGED_SHARE = 0.3  # the weights that they are merged into
 
-Role = Literal["cold", "reference", "soak", "timed"]
+Role = Literal["cold", "reference", "soak", "eager twin", "fp32 twin", "timed"]
+TWINS: tuple[Role, ...] = ("eager twin", "fp32 twin")
 COMMANDS: dict[Role, tuple[str, ...]] = {
     "cold": ("load", "build", "start"),  # fills its caches, and exits after the first image
     "reference": ("load", "build", "reference"),
     "soak": ("load", "build", "start", "soak"),  # untimed, so it runs beside others
+    "eager twin": ("load", "build", "eager_twin"),
+    "fp32 twin": ("load", "build", "fp32_twin"),
     "timed": ("load", "build", "start", "check"),  # then waits for the rounds
+}
+# How long each takes, where torch.compile's first image of the same model takes 1.
+_DURATIONS: dict[Role, float] = {
+    "soak": 1.5,
+    "eager twin": 0.6,
+    "fp32 twin": 0.6,
+    "cold": 0.1,
+    "reference": 0.05,
 }
 
 
@@ -28,8 +42,10 @@ class Job:
     role: Role
     workload: Workload
     variant: Variant
-    rows: list[Row]  # one, but a reference serves all of its workload's
+    rows: list[Row]  # one, but a reference or a twin serves several of its workload's
+    part: int = 0  # which of the command's runs it belongs to
     alone: bool = False  # a second try, after it ran out of memory beside others
+    may_go_ahead: bool = True
     worker: Worker | None = None
     admitted: bool = False  # memory is set aside for it
     commands_done: int = 0
@@ -39,13 +55,25 @@ class Job:
 
     def __post_init__(self) -> None:
         self.commands = COMMANDS[self.role]
-        if self.role == "reference" and any(row.awaits_soak for row in self.rows):
-            self.commands = ("load", "build", "eager_twin", "reference", "fp32_twin")
-        elif self.role == "timed" and self.serves:
+        if self.role == "timed" and self.serves:
             # The check would warm the stream up, so it comes later. Minutes of compiling cannot wait for a
             # quiet machine.
             opening = ("open_stream",) if self.variant.startup == "minutes" else ()
             self.commands = ("load", "build", "start", *opening)
+
+    def again(self, alone: bool) -> "Job":
+        """The same work, for a new process."""
+        return Job(self.role, self.workload, self.variant, self.rows, self.part, alone, may_go_ahead=False)
+
+    @property
+    def group(self) -> tuple[int, Workload]:
+        """Timed jobs of one group take turns in the same rounds."""
+        return self.part, self.workload
+
+    @property
+    def goes_ahead(self) -> bool:
+        """Whether it starts long before the rest of its group, which would only hold memory meanwhile."""
+        return self.may_go_ahead and "open_stream" in self.commands
 
     @property
     def serves(self) -> bool:
@@ -60,9 +88,12 @@ class Job:
 
     @property
     def name(self) -> str:
-        variant = "fp32 reference" if self.role == "reference" else self.variant.name
-        return f"{self.workload.model} {variant}" + (
-            f" ({self.role})" if self.role in ("cold", "soak") else ""
+        if self.role == "reference":
+            return f"{self.workload.label} fp32 reference"
+        if self.role in TWINS:
+            return f"{self.workload.label} {self.role}"
+        return f"{self.workload.label} {self.variant.name}" + (
+            "" if self.role == "timed" else f" ({self.role})"
         )
 
     @property
@@ -74,24 +105,27 @@ class Job:
         return self.worker is not None and self.worker.command is not None
 
 
-def reference_job(workload: Workload, rows: list[Row]) -> Job:
-    return Job("reference", workload, VARIANTS[EAGER], rows)
-
-
 def longest_first(jobs: list[Job]) -> list[Job]:
-    def order(job: Job) -> tuple[bool, bool, float]:
-        slow_compile = (job.role == "cold" or job.serves) and job.variant.startup == "minutes"
-        return job.role == "timed", not slow_compile, -MODELS[job.workload.model].compile_effort
+    """Timed jobs come last, run by run, so that a command which is cut off has finished its first runs."""
+
+    def order(job: Job) -> tuple[bool, int, float]:
+        effort = MODELS[job.workload.model].compile_effort
+        if job.goes_ahead:
+            return False, 0, -3 * effort  # it compiles again, and for longer, at its second size
+        if job.role == "timed":
+            return True, job.part, -effort
+        is_slow = job.role == "cold" and job.variant.startup == "minutes"
+        return False, 0, -effort * (1 if is_slow else _DURATIONS[job.role])
 
     return sorted(jobs, key=order)
 
 
 def next_to_admit(jobs: list[Job], budget: float) -> list[Job]:
-    """One job that prepares, or all timed jobs of one workload, so that their rounds can interleave."""
+    """One job that prepares, or the timed jobs of one group, so that their rounds can interleave."""
     admitted = [job for job in jobs if job.admitted]
     if any(job.alone for job in admitted):
         return []
-    for batch in _candidates(jobs):
+    for batch in _candidates(jobs, budget):
         if not admitted:
             while len(batch) > 1 and memory_needed(batch) > budget:
                 batch = batch[:-1]
@@ -101,24 +135,38 @@ def next_to_admit(jobs: list[Job], budget: float) -> list[Job]:
     return []
 
 
-def _candidates(jobs: list[Job]) -> list[list[Job]]:
+def is_awaiting_its_group(job: Job, jobs: list[Job]) -> bool:
+    return job.goes_ahead and any(other.group == job.group and not other.admitted for other in jobs)
+
+
+def _candidates(jobs: list[Job], budget: float) -> list[list[Job]]:
     waiting = [job for job in jobs if not job.admitted]
     # Timed jobs keep their memory until every other process is quiet, so they come last.
-    if preparing := [[job] for job in waiting if job.role != "timed"]:
-        return preparing
-    timed = [job for job in jobs if job.admitted and job.role == "timed"]
-    if timed and all(job.next_command is None for job in timed):
+    preparing = [job for job in waiting if job.role != "timed" or _has_room_ahead(job, jobs, budget)]
+    if first_tries := [[job] for job in preparing if not job.alone]:
+        return first_tries
+    present = [job for job in jobs if job.admitted and not is_awaiting_its_group(job, jobs)]
+    if present and all(job.next_command is None for job in present):
         return []  # a newcomer would hold up those that are ready
-    # A soak and its twin take minutes, in which stock can compile.
-    unprepared = {
-        job.workload for job in jobs if job.role == "cold" or (job.role != "timed" and not job.serves)
-    }
+    unprepared = {job.group for job in jobs if job.role != "timed"}
     batches: dict[object, list[Job]] = {}
     for job in waiting:
-        if job.workload not in unprepared:
-            batches.setdefault(job if job.alone else job.workload, []).append(job)
+        if job.group not in unprepared:
+            batches.setdefault(job if job.alone else job.group, []).append(job)
     # If a batch has to be split, the compiled variants stay together: theirs are the close races.
-    return [sorted(batch, key=lambda job: job.variant.startup == "none") for batch in batches.values()]
+    timed = [sorted(batch, key=lambda job: job.variant.startup == "none") for batch in batches.values()]
+    # A second try may take minutes with the whole device, so all that can be timed goes before it.
+    return timed + [[job] for job in preparing]
+
+
+def _has_room_ahead(job: Job, jobs: list[Job], budget: float) -> bool:
+    """It keeps its memory for long, so any one job that prepares, and its own group, must fit beside it."""
+    if not job.goes_ahead:
+        return False
+    ahead = [other for other in jobs if other.goes_ahead and (other.admitted or other is job)]
+    group = [other for other in jobs if other.group == job.group and other.role == "timed"]
+    beside = [group, *([other] for other in jobs if other.role != "timed")]
+    return all(memory_needed([*ahead, *others]) <= budget for others in beside)
 
 
 def memory_needed(jobs: list[Job]) -> float:
@@ -127,7 +175,9 @@ def memory_needed(jobs: list[Job]) -> float:
     held = {job: PROCESS_BYTES + _held_bytes(job) for job in jobs}
     # A second pipeline, for the LoRAs, is built only once the jobs that prepare have ended.
     timing = sum(
-        held[job] * (2 if "changes" in job.commands_alone else 1) for job in jobs if job.role == "timed"
+        size * (2 if "changes" in job.commands_alone else 1)
+        for job, size in held.items()
+        if job.role == "timed"
     )
     return shared + max(sum(held.values()), timing)
 
@@ -137,15 +187,17 @@ def _held_bytes(job: Job) -> float:
         return job.resident_bytes
     workload = job.workload
     weights = 0 if workload.tiny else MODELS[workload.model].parameters * _item_bytes(workload)
-    if job.role == "reference":
-        weights *= 1 + (LORAS_SHARE if "eager_twin" in job.commands else 0)
-        return (weights + _working_bytes(workload)) * 4 / _item_bytes(workload)
+    working = _working_bytes(workload)
+    if job.role == "reference" or job.role in TWINS:
+        weights *= 1 + (LORAS_SHARE if job.role in TWINS else 0)
+        return (weights + working) * (1 if job.role == "eager twin" else 4 / _item_bytes(workload))
     if job.variant.startup == "none":
         return weights
-    derived = DERIVED_WEIGHTS_SHARE * weights if job.variant.startup == "seconds" else 0
+    if job.variant.startup == "minutes":  # CUDA graphs keep their working memory
+        return weights + working * (2 if job.serves else INDUCTOR_WORKING_SHARE)
     if job.role == "soak":  # it never releases the blocks of past sizes
-        derived += LORAS_SHARE * weights + _working_bytes(workload)
-    return weights + derived + _working_bytes(workload)  # CUDA graphs keep their working memory
+        return weights * (1 + DERIVED_WEIGHTS_SHARE + LORAS_SHARE + MERGED_SHARE) + 1.5 * working
+    return weights * (1 + DERIVED_WEIGHTS_SHARE + (FP8_SHARE if job.variant.is_fp8 else 0)) + working
 
 
 def _working_bytes(workload: Workload) -> float:

@@ -38,7 +38,7 @@ class Ledger:
             self._references[job.workload] = answer
         elif command == "check":
             self._checks[job] = answer
-        elif command == "build" and job.role != "reference":
+        elif command == "build" and job.role in ("cold", "timed"):
             row.vae_dtype, row.scheduler_class = answer["vae_dtype"], answer["scheduler_class"]
         elif command == "start" and job.role != "soak":
             for state in self._cache_states(job):
@@ -47,8 +47,8 @@ class Ledger:
         if row.serving is not None:
             self._record_serving(job, row.serving, command, answer)
 
-    def can_judge(self, job: Job) -> bool:
-        return job.workload in self._references and not job.rows[0].awaits_soak
+    def has_reference(self, job: Job) -> bool:
+        return job.workload in self._references
 
     def judge(self, job: Job) -> None:
         """Apply the accuracy gate to a prepared job. One that fails it is timed all the same."""
@@ -75,7 +75,9 @@ class Ledger:
         elif answer["activity"]:
             row.status, row.cause = SPOILED, f"{_counts(answer['activity'])} during round {len(row.samples)}"
         elif len(row.samples) >= self.run.rounds:
-            cause = accuracy.why_inaccurate(row.accuracy) or (
+            if row.is_fp8 and not any(name.startswith("fp8") for name in row.rewrites):
+                add_note(row, "no layer of this model ran in FP8")
+            cause = accuracy.why_inaccurate(row.accuracy, row.is_fp8) or (
                 soak.why_wrong(row.serving) if row.serving else None
             )
             row.status, row.cause = (INACCURATE, cause) if cause else (OK, "")
@@ -105,14 +107,14 @@ class Ledger:
         self.save()
 
     def _judge_soaks(self) -> None:
-        """Those whose twin has finished too."""
+        """Those whose twins have finished too."""
         for job in list(self._soaks):
             row = job.rows[0]
-            if row.serving is None or (job.workload, "fp32_twin") not in self._twins:
+            eager, fp32 = (self._twins.get((job.workload, name)) for name in ("eager_twin", "fp32_twin"))
+            if row.serving is None or eager is None or fp32 is None:
                 continue
             answer = self._soaks.pop(job)
-            twins = (self._twins[job.workload, name] for name in ("eager_twin", "fp32_twin"))
-            row.serving.soak = soak.checks_of(job.workload, answer, *twins)
+            row.serving.soak = soak.checks_of(job.workload, answer, eager, fp32)
             row.serving.soak_fallbacks = answer["fallbacks"]
             if answer["short_of_memory"]:
                 add_note(row, "the allocator ran short of memory during the soak, which can hide growth")

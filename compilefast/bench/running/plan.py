@@ -12,10 +12,10 @@ from compilefast.bench.catalog import CIFAR10_CHECKPOINT
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import portable
 from compilefast.bench.results import PENDING, SERVING, SKIPPED, Row, Run, Serving, Workload
-from compilefast.bench.running.jobs import Job, longest_first, reference_job
+from compilefast.bench.running.jobs import TWINS, Job, longest_first
 from compilefast.bench.running.ledger import add_note
 from compilefast.bench.settings import Settings, workload_of
-from compilefast.bench.variants import Variant, for_changing_sizes, why_unavailable
+from compilefast.bench.variants import EAGER, VARIANTS, Variant, for_changing_sizes, why_unavailable
 
 
 @dataclass
@@ -88,25 +88,34 @@ def resume(earlier: Run, fresh: Run, cases: list[Case], retry_failed: bool) -> N
             add_note(row, f"measured at commit {fresh.environment.commit}")
 
 
-def jobs_for(cases: list[Case], caches: str, has_filled_cache: Callable[[Row], bool]) -> list[Job]:
+def jobs_for(
+    cases: list[Case], caches: str, has_filled_cache: Callable[[Row], bool], part: int = 0
+) -> list[Job]:
     pending = [case for case in cases if case.row.status == PENDING]
-    jobs = [
-        reference_job(workload, [case.row for case in pending if case.workload == workload])
-        for workload in dict.fromkeys(case.workload for case in pending)
-    ]
+    jobs = []
+    for workload in dict.fromkeys(case.workload for case in pending):
+        rows = [case.row for case in pending if case.workload == workload]
+        jobs.append(Job("reference", workload, VARIANTS[EAGER], rows, part))
+        if soaked := [row for row in rows if row.awaits_soak]:
+            jobs += [Job(role, workload, VARIANTS[EAGER], soaked, part) for role in TWINS]
     for case in pending:
+        own = case.workload, case.variant, [case.row], part
         cached = "cold" in case.row.first_image_s and has_filled_cache(case.row)
-        if caches == "both" and case.variant.startup != "none" and not cached:
-            jobs.append(Job("cold", case.workload, case.variant, [case.row]))
+        is_cold = caches == "both" and case.variant.startup != "none" and not cached
+        if is_cold:
+            jobs.append(Job("cold", *own))
         if case.row.awaits_soak:
-            jobs.append(Job("soak", case.workload, case.variant, [case.row]))
-        jobs.append(Job("timed", case.workload, case.variant, [case.row]))
+            jobs.append(Job("soak", *own))
+        jobs.append(Job("timed", *own, may_go_ahead=not is_cold))  # it must find the caches filled
     return longest_first(jobs)
 
 
 def _serving_for(variant: Variant, settings: Settings) -> Serving:
-    """Eager has nothing that could go stale, and Inductor would compile for minutes at each LoRA."""
-    if variant.startup != "seconds":
+    """Eager has nothing that could go stale, and Inductor would compile for minutes at each LoRA.
+
+    FP8 gets no soak either: its whole images are not meant to be eager's.
+    """
+    if variant.startup != "seconds" or variant.is_fp8:
         return Serving()
     if importlib.util.find_spec("peft") is None:
         raise BadInput("a serving run loads LoRAs, for which diffusers needs peft: pip install peft")

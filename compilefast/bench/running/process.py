@@ -21,7 +21,7 @@ class Worker:
     def __init__(self, log: Path, variables: dict[str, str], timeout_s: float) -> None:
         self.command: str | None = None  # the one being worked on
         self.asked_at = 0.0
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
         self.connection, theirs = multiprocessing.Pipe()
         with theirs, log.open("ab") as output:
             self._process = subprocess.Popen(
@@ -57,8 +57,8 @@ class Worker:
                 reply = self._death()
         elif self._process.poll() is not None:
             reply = self._death()
-        elif time.monotonic() - self.asked_at > self._timeout_s:
-            reply = TIMED_OUT, f"{self.command} took over {self._timeout_s:g} s; --timeout sets that limit"
+        elif time.monotonic() - self.asked_at > self.timeout_s:
+            reply = TIMED_OUT, f"{self.command} took over {self.timeout_s:g} s; --timeout sets that limit"
         else:
             return None
         self.command = None

@@ -1,4 +1,4 @@
-"""The run's main loop: prepare workers side by side, then time them one at a time."""
+"""The main loop: prepare workers side by side, then time them one at a time."""
 
 import os
 import time
@@ -10,12 +10,21 @@ import psutil
 
 from compilefast.bench.results import OK, OUT_OF_MEMORY, PENDING, Row
 from compilefast.bench.running import caches, process
-from compilefast.bench.running.jobs import GIB, Job, memory_needed, next_to_admit
+from compilefast.bench.running.jobs import (
+    GIB,
+    TWINS,
+    Job,
+    is_awaiting_its_group,
+    memory_needed,
+    next_to_admit,
+)
 from compilefast.bench.running.ledger import Ledger, add_note
 from compilefast.bench.running.timeline import Timeline
+from compilefast.bench.variants import FUSED, FUSED_FP8
 
-# A start-up of seconds is mostly GPU work, which more than this many at once would stretch.
+# A start-up of seconds keeps the GPU or many cores busy, so more than this many at once would stretch it.
 MAX_QUICK_STARTS = 2
+BREAKDOWN_TIMEOUT_S = 20  # for the profiler; time for the image is added
 
 
 @dataclass(frozen=True)
@@ -26,16 +35,23 @@ class Limits:
     stop_after_s: float | None = None
 
 
-@dataclass
-class Runner:
-    jobs: list[Job]
+@dataclass(frozen=True)
+class Part:
+    """One of the runs that share the machine, each with its own result file."""
+
     ledger: Ledger
-    timeline: Timeline
-    limits: Limits
-    folder: Path
+    folder: Path  # for its workers' caches and logs
     prompts: list[str]
     profile: bool = False
     top_kernels: list[tuple[Row, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Runner:
+    jobs: list[Job]
+    parts: list[Part]
+    timeline: Timeline
+    limits: Limits
 
     def run(self) -> None:
         try:
@@ -55,7 +71,8 @@ class Runner:
     def _admit(self) -> None:
         stop_after_s = self.limits.stop_after_s
         if stop_after_s is not None and self.timeline.elapsed_s > stop_after_s:
-            self._end([job for job in self.jobs if not job.admitted])
+            begun = {job.group for job in self.jobs if job.admitted and job.goes_ahead}
+            self._end([job for job in self.jobs if not job.admitted and job.group not in begun])
         while batch := next_to_admit(self.jobs, self.limits.memory_bytes):
             for job in batch:
                 job.admitted = True
@@ -83,10 +100,10 @@ class Runner:
 
     def _must_take_turns(self, job: Job) -> bool:
         def is_quick_start(other: Job) -> bool:
-            quick = other.role == "timed" and other.variant.startup != "minutes"
+            quick = other.role in ("cold", "timed") and other.variant.startup != "minutes"
             return quick and other.next_command in ("start", "check")
 
-        if self.ledger.run.caches == "shared" or not is_quick_start(job):
+        if self._ledger(job).run.caches == "shared" or not is_quick_start(job):
             return False
         return sum(map(is_quick_start, self._busy())) >= MAX_QUICK_STARTS
 
@@ -94,7 +111,8 @@ class Runner:
         if job.worker is not None:
             job.worker.ask(str(job.next_command))
             return
-        variables = caches.variables_for(job, self._cache_folder(job), self.ledger.run.caches)
+        run = self._ledger(job).run
+        variables = caches.variables_for(job, self._cache_folder(job), run.caches)
         # A serving run's only slow compile gets every core, as it would on a server.
         has_cores_to_itself = (
             job.serves and sum(other.variant.startup == "minutes" for other in self.jobs) < 2
@@ -104,17 +122,14 @@ class Runner:
             and not has_cores_to_itself
             and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ
         ):
-            variables["TORCHINDUCTOR_COMPILE_THREADS"] = str(
-                max(1, (self.ledger.run.environment.cores or 1) // 4)
-            )
+            variables["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, (run.environment.cores or 1) // 4))
         job.worker = process.Worker(self._log(job), variables, self.limits.timeout_s)
-        device = self.ledger.run.environment.device
         job.worker.ask(
             "load",
             workload=job.workload,
             variant=job.variant,
-            device=device,
-            prompts=self.prompts,
+            device=run.environment.device,
+            prompts=self.parts[job.part].prompts,
             soak_requests=max(row.soak_requests for row in job.rows),
         )
 
@@ -133,7 +148,7 @@ class Runner:
     def _advance(self, job: Job, answer: Any, seconds: float) -> None:
         command = str(job.next_command)
         job.commands_done += 1
-        self.ledger.record(job, command, answer)
+        self._ledger(job).record(job, command, answer)
         if job.next_command is None and job.role in ("cold", "timed"):
             for other in self.jobs:
                 if other.role == "timed" and other.rows[0] is job.rows[0]:
@@ -151,36 +166,36 @@ class Runner:
                 caches.mark_filled(self._cache_folder(job))
 
     def _time_admitted(self) -> None:
-        """Nothing else is at work now. A workload's variants take turns, so that drift falls on all alike."""
+        """Nothing else is at work now."""
         admitted = [job for job in self.jobs if job.admitted]
-        for workload in dict.fromkeys(job.workload for job in admitted):
-            group = [job for job in admitted if job.workload == workload]
-            if not all(map(self.ledger.can_judge, group)):
-                self._start_again(group)
-                continue
-            group = [job for job in group if self._serve(job)]
-            if not group:
-                continue
-            number = 1 + max(row.group or 0 for row in self.ledger.run.rows)
-            for job in group:
-                self.ledger.judge(job)
-                job.rows[0].group = number
-            self.timeline.say(
-                f"{workload.model}: timing {len(group)} variants, {self.ledger.run.rounds} rounds"
-            )
-            for round_index in range(self.ledger.run.rounds):
-                first = round_index % len(group)
-                for job in group[first:] + group[:first]:
-                    self._measure(job, round_index)
-                self.timeline.say_if_quiet(f"{workload.model}: round {round_index + 1} done")
-            for job in group:
-                self._finish(job)
-            self._end(group)
+        ready = [job for job in admitted if not is_awaiting_its_group(job, self.jobs)]
+        if not ready:
+            # What went ahead is in the way of a second try, or its group does not fit beside it after all.
+            ready = [job for job in admitted if self._ledger(job).has_reference(job)]
+        if not ready:
+            self._end(admitted)
+            self.jobs += [job.again(alone=False) for job in admitted]
+        # Of a run that is cut off, the first suite's first rows are then the ones that have finished.
+        for key in sorted(dict.fromkeys(job.group for job in ready), key=lambda key: key[0]):
+            if group := [job for job in ready if job.group == key and self._serve(job)]:
+                self._time(group)
 
-    def _start_again(self, group: list[Job]) -> None:
-        """A soak or its twin is to be tried alone, and needs the memory that these hold."""
+    def _time(self, group: list[Job]) -> None:
+        """A workload's variants take turns, so that drift falls on all alike."""
+        ledger, label = self._ledger(group[0]), group[0].workload.label
+        number = 1 + max(row.group or 0 for row in ledger.run.rows)
+        for job in group:
+            ledger.judge(job)
+            job.rows[0].group = number
+        self.timeline.say(f"{label}: timing {len(group)} variants, {ledger.run.rounds} rounds")
+        for round_index in range(ledger.run.rounds):
+            first = round_index % len(group)
+            for job in group[first:] + group[:first]:
+                self._measure(job, round_index)
+            self.timeline.say_if_quiet(f"{label}: round {round_index + 1} done")
+        for job in group:
+            self._finish(job)
         self._end(group)
-        self.jobs += [Job(job.role, job.workload, job.variant, job.rows, job.alone) for job in group]
 
     def _serve(self, job: Job) -> bool:
         """Whether the job came through the commands that need a quiet machine."""
@@ -189,7 +204,7 @@ class Runner:
                 break
             status, answer = job.worker.call(command)
             if status == OK:
-                self.ledger.record(job, command, answer)
+                self._ledger(job).record(job, command, answer)
                 self._say_done(job, command, time.monotonic() - job.worker.asked_at)
             else:
                 self._fail(job, status, answer)
@@ -204,7 +219,7 @@ class Runner:
             return
         status, answer = job.worker.call("measure", round_index=round_index)
         if status == OK:
-            self.ledger.add_sample(row, answer)
+            self._ledger(job).add_sample(row, answer)
         else:
             self._fail(job, status, answer)
 
@@ -213,15 +228,36 @@ class Runner:
             return
         row = job.rows[0]
         self.timeline.say(f"{job.name}: {row.samples[-1].wall_ms:.0f} ms, {row.status} {row.cause}".strip())
-        if self.profile:
-            trace = self.ledger.file_beside(row, ".trace.json")
-            status, answer = job.worker.call("profile", trace=str(trace.resolve()))
-            if status == OK:
-                self.top_kernels.append((row, answer))
+        part = self.parts[job.part]
+        if part.profile:
+            trace = part.ledger.file_beside(row, ".trace.json")
+            if (kernels := self._extra(job, "profile", "profiling", trace=str(trace.resolve()))) is not None:
+                part.top_kernels.append((row, kernels))
                 self.timeline.say(f"{job.name}: wrote {trace}")
-            else:
-                add_note(row, f"profiling failed: {answer}")
-                self.ledger.save()
+        on_gpu = part.ledger.run.environment.device == "cuda"
+        if (
+            job.worker
+            and on_gpu
+            and row.status == OK
+            and row.variant in (FUSED, FUSED_FP8)
+            and not job.serves
+        ):
+            job.worker.timeout_s = BREAKDOWN_TIMEOUT_S + 4 * row.samples[-1].wall_ms / 1000
+            row.breakdown = self._extra(job, "breakdown", "the breakdown by kernel")
+            part.ledger.save()
+
+    def _extra(self, job: Job, command: str, what: str, **arguments: Any) -> Any:
+        """The answer to a command that comes after the timing, and so cannot fail the row; or None."""
+        assert job.worker is not None
+        status, answer = job.worker.call(command, **arguments)
+        if status == OK:
+            self._say_done(job, command, time.monotonic() - job.worker.asked_at)
+            return answer
+        self._end([job])  # it may still be at work
+        self.timeline.say(f"{job.name}: {what} failed: {answer} (log: {self._log(job)})")
+        add_note(job.rows[0], f"{what} failed: {answer}")
+        self._ledger(job).save()
+        return None
 
     def _fail(self, job: Job, status: str, cause: str) -> None:
         self._end([job])
@@ -229,12 +265,11 @@ class Runner:
             self.timeline.say(f"{job.name}: out of memory beside others; it will be tried alone")
             if job.role == "timed":
                 add_note(job.rows[0], "timed alone, after it ran out of memory beside other workers")
-            self.jobs.append(Job(job.role, job.workload, job.variant, job.rows, alone=True))
+            self.jobs.append(job.again(alone=True))
             return
         self.timeline.say(f"{job.name}: {status}: {cause} (log: {self._log(job)})")
-        self.ledger.fail(
-            job.rows, status, f"the fp32 reference: {cause}" if job.role == "reference" else cause
-        )
+        whose = {"reference": "the fp32 reference: ", **{role: f"the {role}: " for role in TWINS}}
+        self._ledger(job).fail(job.rows, status, whose.get(job.role, "") + cause)
         self._end([other for other in self.jobs if all(row.status != PENDING for row in other.rows)])
 
     def _end(self, jobs: list[Job]) -> None:
@@ -243,11 +278,14 @@ class Runner:
         for job in jobs:
             job.worker = None
 
+    def _ledger(self, job: Job) -> Ledger:
+        return self.parts[job.part].ledger
+
     def _cache_folder(self, job: Job) -> Path:
-        return self.folder / self.ledger.label(job.rows[0])
+        return self.parts[job.part].folder / self._ledger(job).label(job.rows[0])
 
     def _log(self, job: Job) -> Path:
-        return self.folder / f"{self.ledger.label(job.rows[0])}.{job.role}.log"
+        return Path(f"{self._cache_folder(job)}.{job.role.replace(' ', '-')}.log")
 
 
 def _host_has_room() -> bool:

@@ -6,9 +6,29 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_map_only
 
+MARKER_KERNEL = "spin_kernel"
+
 
 def clone_tensors(outputs: Any) -> Any:
     return tree_map_only(torch.Tensor, torch.clone, outputs)
+
+
+def launch_marker() -> None:
+    """A kernel that does nothing, under a name that no model's kernel has."""
+    torch.cuda._sleep(1)
+
+
+def gpu_activity(profiler: Any) -> list[tuple[int, int, str]]:
+    """(start, end, name) in ns, in order. The public `events` takes many seconds over a whole image."""
+    return sorted(
+        (event.start_ns(), event.start_ns() + event.duration_ns(), event.name())
+        for event in profiler.profiler.kineto_results.events()
+        if event.device_type().name == "CUDA" and not event.is_user_annotation()
+    )
+
+
+def fp8_product(left: torch.Tensor, right: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return torch._scaled_mm(left, right, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def dynamo_compiles() -> int:

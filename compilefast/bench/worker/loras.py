@@ -38,8 +38,9 @@ class Loras:
             if self._loaded and self._active[0] is None:
                 pipe.enable_lora()
             if request.lora not in self._loaded:
+                weights = self._weights(request.lora, pipe.unet.dtype)
                 # Without the option, peft would first fill the new layers with random numbers on the host.
-                pipe.load_lora_weights(self._weights(request.lora), name, low_cpu_mem_usage=True)
+                pipe.load_lora_weights(weights, name, low_cpu_mem_usage=True)
                 self._loaded.add(request.lora)
             pipe.set_adapters([name], [request.scale])
         self._active = request.lora, request.scale
@@ -49,12 +50,13 @@ class Loras:
             pipe.delete_adapters(f"lora{seed}")
             self._loaded.remove(seed)
 
-    def _weights(self, seed: int) -> dict[str, torch.Tensor]:
+    def _weights(self, seed: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        """Rounded to the workload's dtype first, so that the fp32 twin gets the same values."""
         generator = torch.Generator(self._device).manual_seed(seed)
 
         def matrix(rows: int, columns: int, gain: float) -> torch.Tensor:
             values = torch.randn(rows, columns, generator=generator, device=self._device)
-            return (values * gain / columns**0.5).to(self._dtype)
+            return (values * gain / columns**0.5).to(self._dtype).to(dtype)
 
         weights = {}
         for name, (outputs, inputs) in self._shapes.items():

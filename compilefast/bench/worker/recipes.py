@@ -8,6 +8,7 @@ import torch
 import compilefast
 from compilefast.bench.errors import BadInput
 from compilefast.bench.worker.internals import clone_tensors
+from compilefast.ops import fp8
 
 
 def unchanged(pipe: Any) -> None:
@@ -15,6 +16,8 @@ def unchanged(pipe: Any) -> None:
 
 
 def with_compilefast(pipe: Any, **options: Any) -> None:
+    if options.get("precision") == "fp8" and (reason := fp8.why_unfit(pipe.device)):
+        raise BadInput(f"FP8 needs compute capability 8.9 or newer, and {reason}")
     compilefast.compile(pipe, **options)
 
 

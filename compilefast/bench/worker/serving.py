@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -92,7 +91,7 @@ class ServingSession(Session):
         return self._twin(with_stale=True)
 
     def fp32_twin(self) -> dict[str, Any]:
-        """After `reference`, which leaves the model in true fp32."""
+        self._make_exact()
         return self._twin(with_stale=False)
 
     def _twin(self, with_stale: bool) -> dict[str, Any]:
@@ -105,7 +104,6 @@ class ServingSession(Session):
                     stale[seed] = self._outputs(request, seed)
             self._loras.set_for(request, self.model)
             outputs.append(self._outputs(request, seed))
-        self._loras.set_for(replace(self._soak[-1], lora=None), self.model)
         return {"outputs": outputs, "stale": stale}
 
     def _timed(self, request: Request, seed: int) -> Timed:

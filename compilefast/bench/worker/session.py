@@ -17,10 +17,10 @@ import compilefast
 from compilefast.bench import models
 from compilefast.bench.catalog import MODELS
 from compilefast.bench.errors import BadInput
-from compilefast.bench.results import Workload
+from compilefast.bench.results import Breakdown, Workload
 from compilefast.bench.settings import DTYPES
 from compilefast.bench.variants import COMPILEFAST, Variant
-from compilefast.bench.worker import internals, timing
+from compilefast.bench.worker import internals, kernel_time, timing
 from compilefast.bench.worker.probe import Probe
 
 # Inductor captures a model at its second call and replays it from the third, and the VAE gets one an image.
@@ -105,6 +105,14 @@ class Session:
         self._release_memory()
         return answer
 
+    def breakdown(self) -> Breakdown:
+        """The profiler stays attached and slows every launch, so nothing may be timed here afterwards."""
+        rate = kernel_time.gemm_tflop_per_s(torch.float8_e4m3fn if self.variant.is_fp8 else self.dtype)
+        self._short_image()
+        step_ms, decode_ms = kernel_time.of_image(self.model, self._kwargs(0))
+        self._release_memory()
+        return Breakdown(step_ms, decode_ms, rate)
+
     def profile(self, trace: str) -> list[tuple[str, int, float]]:
         """Write a Chrome trace of one image, and give the top kernels as (name, calls, ms)."""
         self._short_image()
@@ -128,6 +136,11 @@ class Session:
     def reference(self) -> dict[str, Any]:
         """Eager's outputs, and those of the same weights in true fp32. This uses the model up."""
         answer = {"eager": Probe(self.dtype).run(self.model, self._kwargs(0)), "images": self._images()}
+        self._make_exact()
+        probe = Probe(self.dtype, count_flops=True)
+        return answer | {"fp32": probe.run(self.model, self._kwargs(0)), "flops": probe.flops}
+
+    def _make_exact(self) -> None:
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cuda.matmul.allow_tf32 = False
         for pipe in models.pipelines_of(self.model):
@@ -136,8 +149,6 @@ class Session:
                     self._release_memory()
                     component.float()
         self._release_memory()
-        probe = Probe(self.dtype, count_flops=True)
-        return answer | {"fp32": probe.run(self.model, self._kwargs(0)), "flops": probe.flops}
 
     def _kwargs(
         self, seed: int, steps: int | None = None, size: tuple[int, int] | None = None

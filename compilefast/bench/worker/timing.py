@@ -46,9 +46,11 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def time_call(model: Any, kwargs: dict[str, Any], device: str) -> tuple[Sample, bool]:
+def time_call(
+    model: Any, kwargs: dict[str, Any], device: str, watch: Stopwatch | None = None
+) -> tuple[Sample, bool]:
     """The call's times, and whether its result was finite, which an 8-bit image no longer shows."""
-    watch = Stopwatch(device)
+    watch = watch or Stopwatch(device)
     results: dict[str, Any] = {}
     unet_calls = 0
 

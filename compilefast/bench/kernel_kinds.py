@@ -1,0 +1,53 @@
+"""Sorts GPU time by the kind of kernel that took it."""
+
+import functools
+import re
+from collections.abc import Iterable
+
+OTHER, IDLE = "other", "idle"
+KINDS = (
+    "convolution",
+    "GEMM",
+    "GEGLU GEMM",
+    "self-attention",
+    "cross-attention",
+    "GroupNorm",
+    "LayerNorm",
+    OTHER,
+    IDLE,
+)
+# The first match counts. cuDNN's attention has "fprop" in its name, and its convolutions have "gemm".
+_PATTERNS = (
+    (OTHER, "elementwise|catarray"),
+    ("cross-attention", "cross_attention"),
+    ("self-attention", "attention|sdpa|fmha|flash"),
+    ("GEGLU GEMM", "geglu"),
+    ("convolution", "conv(?!ert)|fprop|cudnn|interleave|phase_weights"),
+    ("GEMM", "gemm|gemv|linear|nvjet|cublas"),
+    ("GroupNorm", "group_?norm"),
+    ("LayerNorm", "layer_?norm"),
+)
+
+Kernel = tuple[int, int, str]  # start and end in ns, and the name
+
+
+@functools.cache
+def kind_of(name: str) -> str:
+    return next((kind for kind, pattern in _PATTERNS if re.search(pattern, name, re.IGNORECASE)), OTHER)
+
+
+def ms_by_kind(kernels: Iterable[Kernel], start: int, end: int) -> dict[str, float]:
+    """Shares out the time from `start` to `end`.
+
+    Kernels overlap, and the time in which they do goes to the one that began first: one that was launched
+    early, as a dependent, spends it waiting.
+    """
+    nanoseconds = dict.fromkeys(KINDS, 0)
+    reached = start
+    for begins, ends, name in sorted(kernels):
+        own = min(ends, end) - max(begins, reached)
+        if own > 0:
+            nanoseconds[kind_of(name)] += own
+            reached = min(ends, end)
+    nanoseconds[IDLE] = end - start - sum(nanoseconds.values())
+    return {kind: time / 1e6 for kind, time in nanoseconds.items()}
