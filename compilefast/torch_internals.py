@@ -1,6 +1,7 @@
 """Every use of a private torch API, so that a torch upgrade has one file to check."""
 
 import functools
+import itertools
 import operator
 import threading
 from collections import defaultdict
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
+from torch.fx import Graph, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-__all__ = ["OpOverload", "TorchDispatchMode", "TreeSpec", "tree_flatten", "tree_unflatten"]
+__all__ = ["OpOverload", "TreeSpec", "tree_flatten", "tree_unflatten"]
 
 # `Module.__call__` defers to this attribute when it is set; `Module.compile` works the same way.
 CALL_SLOT = "_compiled_call_impl"
@@ -72,6 +74,31 @@ def owns_storage_alone(tensor: Tensor) -> bool:
 def copy_many(destinations: list[Tensor], sources: list[Tensor]) -> None:
     """One kernel for all, when dtypes and strides agree."""
     torch._foreach_copy_(destinations, sources)
+
+
+class DispatchMode(TorchDispatchMode):
+    """To be entered under `torch.compiler.disable`, which the base class would enter for each op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class QuickGraph(Graph):
+    """Numbers its nodes. FX's own naming and checks of arguments are a third of a recording's time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbers = itertools.count()
+
+    def create_node(  # type: ignore[override]
+        self, op: str, target: Any, args: Any = None, kwargs: Any = None, *_: Any, **__: Any
+    ) -> Node:
+        node = Node(self, f"v{next(self._numbers)}", op, target, args or (), kwargs or {})
+        self._insert(node)
+        self._find_nodes_lookup_table.insert(node)
+        self._len += 1
+        return node
 
 
 class Schema(NamedTuple):

@@ -18,7 +18,7 @@ class ViewStep(NamedTuple):
     spec: Spec
 
 
-@dataclass
+@dataclass(slots=True)
 class Memory:
     """One allocation of the recorded call. `node` is its content after the latest write."""
 

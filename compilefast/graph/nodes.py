@@ -49,7 +49,8 @@ def stage(node: Node) -> Stage:
 
 
 def latest_input_stage(node: Node) -> Stage:
-    return max(map(stage, node.all_input_nodes), default=node.meta.get("stage", Stage.CONSTANT))
+    stages = [source.meta["stage"] for source in node.all_input_nodes]
+    return max(stages) if stages else node.meta.get("stage", Stage.CONSTANT)
 
 
 def is_static(*nodes: Node | None) -> bool:
@@ -165,5 +166,5 @@ def erase_unused(node: Node) -> None:
 
 
 def erase_dead_nodes(graph: Graph) -> None:
-    for node in [node for node in graph.nodes if not node.users]:
+    for node in [node for node in graph.nodes if not node.users and node.op == "call_function"]:
         erase_unused(node)

@@ -16,7 +16,8 @@ from compilefast.graph.mutation import Memory, ViewStep, pure_variant, write_to_
 from compilefast.graph.nodes import Spec, Stage, aten, erase_dead_nodes, latest_input_stage, spec, stage
 from compilefast.graph.support import RefuseHostReads, check_op, reads_values
 from compilefast.torch_internals import (
-    TorchDispatchMode,
+    DispatchMode,
+    QuickGraph,
     TreeSpec,
     schema_of,
     shares_storage,
@@ -66,8 +67,7 @@ def record(function: Callable[..., Any], weights: Sequence[Tensor], inputs: Sequ
         for weight in weights:
             recorder.add_placeholder(weight, Stage.WEIGHTS).memory.writable = False
         input_memories = [recorder.add_placeholder(copy, Stage.STEP).memory for copy in copies]
-        with RefuseHostReads(), recorder:
-            returned = function(*copies)
+        returned = torch.compiler.disable(recorder.run)(function, copies)
 
     result, outputs = _describe_result(recorder, returned, [*weights, *copies])
     written = [index for index, memory in enumerate(input_memories) if memory.node.op != "placeholder"]
@@ -97,7 +97,7 @@ def _describe_result(recorder: "_Recorder", returned: Any, given: list[Tensor]) 
     return result, [recorder.node_of(tensor) for tensor in tensors]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Tracked:
     """A live tensor: a view, by `steps`, of `memory`. `node` holds while that has `content`."""
 
@@ -108,12 +108,16 @@ class _Tracked:
     content: Node
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.graph = Graph()
+        self.graph = QuickGraph()
         self.literals: list[Tensor] = []
         self._tracked: dict[int, _Tracked] = {}
+
+    def run(self, function: Callable[..., Any], inputs: list[Tensor]) -> Any:
+        with RefuseHostReads(), self:
+            return function(*inputs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -125,7 +129,7 @@ class _Recorder(TorchDispatchMode):
             return args[0]
         check_op(op, args, kwargs)
         tensors: list[Tensor] = []
-        node_args = tuple(self._as_nodes(value, tensors) for value in args)
+        node_args = tuple(self._as_nodes(args, tensors))
         node_kwargs = {name: self._as_nodes(value, tensors) for name, value in kwargs.items()}
         if schema_of(op).written:
             self._record_write(op, args[0], node_args, node_kwargs, tensors)
@@ -133,7 +137,7 @@ class _Recorder(TorchDispatchMode):
 
         result = None if reads_values(op) else op(*args, **kwargs)
         if isinstance(result, Tensor):
-            if not any(result is tensor for tensor in tensors):  # else a no-op, such as eval-mode dropout
+            if id(result) not in map(id, tensors):  # else a no-op, such as eval-mode dropout
                 node = self._call(op, node_args, node_kwargs, Spec.of(result))
                 self._track_result(result, node, tensors, (op, args[1:], kwargs, None))
         elif isinstance(result, list | tuple) and all(isinstance(item, Tensor | None) for item in result):
@@ -174,20 +178,21 @@ class _Recorder(TorchDispatchMode):
         return stage(self.node_of(tensor)) is Stage.CONSTANT
 
     def _as_nodes(self, value: Any, tensors: list[Tensor]) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [item if type(item) in PLAIN_VALUES else self._as_nodes(item, tensors) for item in value]
         if isinstance(value, Tensor):
             tensors.append(value)
             return self.node_of(value)
-        if isinstance(value, list | tuple):
-            return [self._as_nodes(item, tensors) for item in value]
         return value
 
     def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Spec | None) -> Node:
         if result is not None:
             op, args = _canonical(op, args, result)
-        node = self.graph.create_node("call_function", op, args, kwargs, name="value")
-        node.meta.update(spec=result, stage=latest_input_stage(node))
-        if not node.all_input_nodes and result and math.prod(result.shape) > _LARGEST_CONSTANT:
-            node.meta["stage"] = Stage.STEP
+        node = self.graph.create_node("call_function", op, args, kwargs)
+        found = latest_input_stage(node)
+        if found is Stage.CONSTANT and result and math.prod(result.shape) > _LARGEST_CONSTANT:
+            found = found if node.all_input_nodes else Stage.STEP
+        node.meta.update(spec=result, stage=found)
         return node
 
     def _track(self, tensor: Tensor, node: Node, memory: Memory, steps: tuple[ViewStep, ...]) -> _Tracked:
@@ -195,11 +200,11 @@ class _Recorder(TorchDispatchMode):
         return tracked
 
     def _track_result(self, result: Tensor, node: Node, tensors: list[Tensor], call: tuple[Any, ...]) -> None:
-        base = next((tensor for tensor in tensors if shares_storage(tensor, result)), None)
-        if base is None:
+        bases = [tensor for tensor in tensors if shares_storage(tensor, result)]
+        if not bases:
             self._track(result, node, Memory(node, result.stride()), ())
             return
-        viewed = self.find(base)
+        viewed = self.find(bases[0])
         if len(tensors) > 1:  # as `view_as`: a view that cannot be taken again from its base alone
             viewed.memory.writable = False
         self._track(result, node, viewed.memory, (*viewed.steps, ViewStep._make((*call, spec(node)))))

@@ -13,11 +13,11 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from compilefast.graph.nodes import Spec, Stage, aten, latest_input_stage, op_name, spec, stage
+from compilefast.graph.routine import Routine
 
 StageFunction = Callable[[list[Tensor]], list[Tensor]]
 
@@ -70,21 +70,12 @@ def split(graph: Graph, kept: Collection[Stage], late: Collection[Node] = ()) ->
     positions = {node: index for index, node in enumerate([*placeholders, *constants, *slots])}
 
     def function_for(which: Stage, returned: Any) -> StageFunction:
-        return _generate([node for node in work if stage(node) is which], positions, set(slots), returned)
+        return Routine([node for node in work if stage(node) is which], positions, set(slots), returned)
 
     busy = {stage(node) for node in slots}
     functions = {which: function_for(which, []) for which in sorted(busy)}
     step = [node for node in work if stage(node) is Stage.STEP]
-    waiting = _depending_on(late, nodes) if late else set(step)
-    early = [node for node in step if node not in waiting]
-    passed = [
-        node for node in early if spec(node) and any(r in waiting or r is output for r in _readers(node))
-    ]
-    opening = _generate(early, positions, set(), passed) if early else None
-    joined = positions | {node: len(positions) + index for index, node in enumerate(passed)}
-    functions[Stage.STEP] = _generate(
-        [node for node in step if node in waiting], joined, set(), output.args[0]
-    )
+    opening, functions[Stage.STEP] = _divide_step(step, _depending_on(late, nodes), positions, output)
     return Stages(
         constants=function_for(Stage.CONSTANT, constants),
         functions=functions,
@@ -93,6 +84,21 @@ def split(graph: Graph, kept: Collection[Stage], late: Collection[Node] = ()) ->
         step_ops=dict(Counter(op_name(node) for node in step if node.target is not operator.getitem)),
         on_one_gpu=_on_one_gpu([node for node in work if stage(node) is not Stage.CONSTANT]),
     )
+
+
+def _divide_step(
+    step: list[Node], waiting: set[Node], positions: dict[Node, int], output: Node
+) -> tuple[Routine | None, Routine]:
+    """The opening and the rest."""
+    returned: Any = output.args[0]
+    early = [node for node in step if node not in waiting]
+    if not waiting or not early:
+        return None, Routine(step, positions, (), returned)
+    readers = waiting | {output}
+    passed = [node for node in early if spec(node) and not readers.isdisjoint(_readers(node))]
+    joined = positions | {node: len(positions) + index for index, node in enumerate(passed)}
+    rest = [node for node in step if node in waiting]
+    return Routine(early, positions, (), passed), Routine(rest, joined, (), returned)
 
 
 def _in_running_order(graph: Graph) -> Iterator[Node]:
@@ -125,27 +131,6 @@ def _is_view(node: Node) -> bool:
 def _readers(node: Node) -> Iterator[Node]:
     for user in node.users:
         yield from _readers(user) if _is_view(user) else (user,)
-
-
-def _generate(work: list[Node], positions: dict[Node, int], slots: set[Node], returned: Any) -> StageFunction:
-    graph = Graph()
-    tensors = graph.placeholder("tensors")
-    copies: dict[Node, Node] = {}
-
-    def listed(node: Node) -> Node:
-        return graph.create_node("call_function", operator.getitem, (tensors, positions[node]), name="given")
-
-    def copy_of(node: Node) -> Node:
-        if node not in copies:
-            copies[node] = listed(node) if node in positions else graph.node_copy(node, copy_of)
-        return copies[node]
-
-    for node in work:
-        copies[node] = graph.node_copy(node, copy_of)
-        if node in slots:
-            graph.call_method("copy_", (listed(node), copies[node]))
-    graph.output([copy_of(node) for node in returned])
-    return GraphModule(torch.nn.Module(), graph).forward
 
 
 def _on_one_gpu(work: list[Node]) -> bool:

@@ -26,6 +26,9 @@ NATIVE_PACKAGES = frozenset(("torch", "diffusers", "transformers", "peft"))
 OWN_ATTRIBUTE = "_compilefast"  # the prefix of what this package keeps on a module
 # Those packages wrap some of their own methods in decorators from these.
 _DECORATORS = sys.stdlib_module_names | {"typing_extensions", "huggingface_hub"}
+_MODULE_TABLES = (*MODULE_HOOKS, *MODULE_CONTENTS)
+_hooks_of = operator.itemgetter(*MODULE_HOOKS)
+_EXACT_VALUES = frozenset((type(None), bool, int, str))
 
 
 class Snapshot:
@@ -70,10 +73,11 @@ class _Walk:
         self.foreign: str | None = None
         self._seen: dict[int, int] = {}
         self._bases: set[type] = set()
-        self._bookkeeping = {*vars(nn.Module()), CALL_SLOT} - {"training"}
 
     def visit(self, value: Any) -> None:
-        if isinstance(value, float):
+        if type(value) in _EXACT_VALUES:
+            self.description.append(value)
+        elif isinstance(value, float):
             # diffusers undoes a call's LoRA scale by dividing, which leaves noise in the last digits.
             self.description.append(f"{value:.12e}")
         elif isinstance(value, PLAIN_VALUES):
@@ -99,12 +103,13 @@ class _Walk:
         forward = attributes.get("forward")
         if forward is not None and not isinstance(forward, types.MethodType):
             self._refuse(f"forward is replaced, as CPU offload does ({type(module).__name__})")
-        self.hooks += [attributes[name] for name in MODULE_HOOKS]
-        for name in (*MODULE_HOOKS, *MODULE_CONTENTS):
+        self.hooks += _hooks_of(attributes)
+        for name in _MODULE_TABLES:
             self.holders.append(attributes[name])
-            self._visit_named(attributes[name], by_name=name in MODULE_CONTENTS)
-        names = [name for name in attributes if name not in self._bookkeeping]
-        self._visit_named({name: attributes[name] for name in names if not name.startswith(OWN_ATTRIBUTE)})
+            if attributes[name]:
+                self.description.append(name)
+                self._visit_named(attributes[name], by_name=name in MODULE_CONTENTS)
+        self._visit_named({name: attributes[name] for name in _own_names(tuple(attributes))})
 
     def _visit_registry(self, registry: nn.Module, entries: str) -> None:
         """It is never called, so only its entries matter. Most modules that a LoRA adds are of this kind."""
@@ -183,6 +188,13 @@ class _Walk:
 
     def _refuse(self, reason: str) -> None:
         self.foreign = self.foreign or reason
+
+
+@functools.lru_cache(maxsize=1024)
+def _own_names(names: tuple[str, ...]) -> list[str]:
+    """A module's attributes, without what PyTorch and this package keep on it."""
+    bookkeeping = {*vars(nn.Module()), CALL_SLOT} - {"training"}
+    return [name for name in names if name not in bookkeeping and not name.startswith(OWN_ATTRIBUTE)]
 
 
 def _package(code: Any) -> str:

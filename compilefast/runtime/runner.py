@@ -107,6 +107,7 @@ class Runner:
                     self._in_loop,
                     call.late,
                 )
+            del recording  # or its nodes would outlive the first sweep, and bring on a full one
         self._counters.count_compile(program.rewrites, program.stages.step_ops)
         return program, structure, weights
 

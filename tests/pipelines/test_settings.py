@@ -23,6 +23,7 @@ def test_controlnet_scale_and_window_compile_nothing(twins):
         before.compiles,
         before.captures,
     ) or not pair.is_fused
+    assert ("fold_scale" in pair.stats.rewrites) == pair.is_fused
 
 
 def test_controlnet_image_and_guess_mode(twins):
