@@ -60,6 +60,11 @@ def launches_diverted(receiver: Callable[..., None]) -> Iterator[None]:
         _diversion.reset(token)
 
 
+def is_precompiling() -> bool:
+    """Whether launches are diverted. An op whose kernel depends on the size then asks for every variant."""
+    return _diversion.get() is not None
+
+
 @functools.cache
 def why_no_kernels(device: torch.device) -> str | None:
     """The reason that ops run their references on this device, or None if they run their kernels."""
