@@ -32,7 +32,7 @@ class Probe:
         self._outputs: dict[str, list[np.ndarray]] = defaultdict(list)
         self._calls: dict[str, int] = defaultdict(int)
         self._latest: dict[str, tuple[Any, int]] = {}
-        self._conditioning: dict[str, torch.Tensor] = {}
+        self._noise: dict[str, torch.Tensor] = {}
 
     def run(self, model: Any, kwargs: dict[str, Any]) -> dict[str, np.ndarray]:
         pipes = pipelines_of(model)
@@ -61,7 +61,7 @@ class Probe:
         self._calls[name] += 1
         if call < CHECKED_CALLS:
             counter = _flop_counter() if self._count_flops else None
-            sample, kwargs = self._noise_like(sample, f"sample {call}"), self._conditioned(kwargs)
+            sample, kwargs = self._shared_noise(sample, f"sample {call}"), self._conditioned(kwargs)
             with counter or nullcontext():
                 output = module(sample, *args, **kwargs)
             self._latest[name] = output, counter.get_total_flops() if counter else 0
@@ -81,13 +81,16 @@ class Probe:
         result = dict(kwargs)
         for key, value in kwargs.items():
             if key in ("encoder_hidden_states", "text_embeds"):
-                label = f"{key} {tuple(value.shape)}"
-                if label not in self._conditioning:
-                    self._conditioning[label] = self._noise_like(value, label)
-                result[key] = self._conditioning[label]
+                result[key] = self._shared_noise(value, f"{key} {tuple(value.shape)}")
             elif key == "added_cond_kwargs" and value is not None:
                 result[key] = self._conditioned(value)
         return result
+
+    def _shared_noise(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
+        """One tensor wherever the loop has one, since an engine reuses and overlaps work by identity."""
+        if label not in self._noise or self._noise[label].shape != tensor.shape:
+            self._noise[label] = self._noise_like(tensor, label)
+        return self._noise[label]
 
     def _noise_like(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(label.encode()))
