@@ -2,13 +2,15 @@
 
 import time
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 
 from compilefast.bench import traffic
 from compilefast.bench.catalog import MODELS
 from compilefast.bench.results import OK, Breakdown, Environment, Sample, Timed
-from compilefast.bench.running import environment, plan, process, runner
+from compilefast.bench.running import environment, plan, process
 
 TIMED_COMMANDS = ("stream", "changes", "measure")
 
@@ -33,7 +35,7 @@ class Machine:
         monkeypatch.setattr(environment, "describe", lambda device: card)
         monkeypatch.setattr(environment, "memory_budget", lambda device: 77.5 * 2**30)
         monkeypatch.setattr(plan, "why_unavailable", lambda variant, device: None)
-        monkeypatch.setattr(runner, "_host_has_room", lambda: True)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1, total=1))
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(process, "Worker", lambda log, variables, timeout_s: Worker(self, log.name))
         monkeypatch.setattr(process, "wait_for_any", self.wait_for_any)

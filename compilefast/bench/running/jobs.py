@@ -92,9 +92,8 @@ class Job:
             return f"{self.workload.label} fp32 reference"
         if self.role in TWINS:
             return f"{self.workload.label} {self.role}"
-        return f"{self.workload.label} {self.variant.name}" + (
-            "" if self.role == "timed" else f" ({self.role})"
-        )
+        role = "" if self.role == "timed" else f" ({self.role})"
+        return f"{self.workload.label} {self.variant.name}{role}"
 
     @property
     def next_command(self) -> str | None:
@@ -174,10 +173,10 @@ def memory_needed(jobs: list[Job]) -> float:
     shared = max((_working_bytes(job.workload) for job in jobs if job.role == "timed"), default=0.0)
     held = {job: PROCESS_BYTES + _held_bytes(job) for job in jobs}
     # A second pipeline, for the LoRAs, is built only once the jobs that prepare have ended.
-    timing = sum(
-        size * (2 if "changes" in job.commands_alone else 1)
+    timing = sum(size for job, size in held.items() if job.role == "timed") + sum(
+        size + (LORAS_SHARE + MERGED_SHARE) * _weight_bytes(job.workload)
         for job, size in held.items()
-        if job.role == "timed"
+        if job.role == "timed" and "changes" in job.commands_alone
     )
     return shared + max(sum(held.values()), timing)
 
@@ -186,8 +185,7 @@ def _held_bytes(job: Job) -> float:
     if job.resident_bytes is not None:
         return job.resident_bytes
     workload = job.workload
-    weights = 0 if workload.tiny else MODELS[workload.model].parameters * _item_bytes(workload)
-    working = _working_bytes(workload)
+    weights, working = _weight_bytes(workload), _working_bytes(workload)
     if job.role == "reference" or job.role in TWINS:
         weights *= 1 + (LORAS_SHARE if job.role in TWINS else 0)
         return (weights + working) * (1 if job.role == "eager twin" else 4 / _item_bytes(workload))
@@ -198,6 +196,10 @@ def _held_bytes(job: Job) -> float:
     if job.role == "soak":  # it never releases the blocks of past sizes
         return weights * (1 + DERIVED_WEIGHTS_SHARE + LORAS_SHARE + MERGED_SHARE) + 1.5 * working
     return weights * (1 + DERIVED_WEIGHTS_SHARE + (FP8_SHARE if job.variant.is_fp8 else 0)) + working
+
+
+def _weight_bytes(workload: Workload) -> float:
+    return 0 if workload.tiny else MODELS[workload.model].parameters * _item_bytes(workload)
 
 
 def _working_bytes(workload: Workload) -> float:

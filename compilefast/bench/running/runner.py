@@ -24,6 +24,7 @@ from compilefast.bench.variants import FUSED, FUSED_FP8
 
 # A start-up of seconds keeps the GPU or many cores busy, so more than this many at once would stretch it.
 MAX_QUICK_STARTS = 2
+MAX_WORKERS = 40  # each takes a GiB of the host's memory, whose limit a container may not show
 BREAKDOWN_TIMEOUT_S = 20  # for the profiler; time for the image is added
 
 
@@ -91,12 +92,15 @@ class Runner:
         # Spare cores import torch for later jobs, which takes seconds and no GPU memory.
         if any(job.admitted for job in self._busy()):
             for job in self.jobs:
-                if job.worker is None and len(self._busy()) < 0.75 * self.limits.jobs and _host_has_room():
+                if job.worker is None and self._has_spare_cores() and _host_has_room(self.jobs):
                     self._ask(job)
         busy = self._busy()
         for job in busy:
             if job.next_command == "start":
                 job.rows[0].prepared_beside = max(job.rows[0].prepared_beside, len(busy) - 1)
+
+    def _has_spare_cores(self) -> bool:
+        return len(self._busy()) < 0.75 * self.limits.jobs
 
     def _must_take_turns(self, job: Job) -> bool:
         def is_quick_start(other: Job) -> bool:
@@ -288,6 +292,7 @@ class Runner:
         return Path(f"{self._cache_folder(job)}.{job.role.replace(' ', '-')}.log")
 
 
-def _host_has_room() -> bool:
+def _host_has_room(jobs: list[Job]) -> bool:
     memory = psutil.virtual_memory()
-    return bool(memory.available > memory.total / 2)
+    workers = sum(job.worker is not None for job in jobs)
+    return workers < MAX_WORKERS and bool(memory.available > memory.total / 2)
