@@ -69,9 +69,11 @@ def test_a_timestep_that_is_edited_is_followed(device, monkeypatch):
     scheduler.set_timesteps(4, device)
     seen = []
     for index, timestep in enumerate(scheduler.timesteps):
-        timestep -= int(index == 1)
+        if index == 1:
+            timestep -= 1
         expect_step(scheduler, timestep)
-        timestep -= 2 * (index == 2)
+        if index == 2:
+            timestep -= 2
         seen.append(scheduler.step(None, timestep, None))
     assert [timestep.item() for timestep in seen] == [750, 499, 248, 0]
     assert seen[3].is_cpu
