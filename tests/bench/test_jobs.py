@@ -1,6 +1,6 @@
 from compilefast.bench import suite
 from compilefast.bench.running import plan
-from compilefast.bench.running.jobs import GIB, memory_needed, next_to_admit
+from compilefast.bench.running.jobs import GIB, memory_limit, memory_needed, next_to_admit
 
 
 def jobs_of(name, has_filled_cache=False, **flags):
@@ -52,6 +52,13 @@ def test_a_small_card_splits_a_model_but_keeps_the_close_races_together():
 
 def test_what_seems_too_large_still_gets_its_try():
     assert [len(wave) for wave in waves(jobs_of("quick"), 1)] == [1, 1, 1]
+
+
+def test_only_a_first_try_in_fp32_is_held_to_its_plan():
+    limited = {job.name: job for job in jobs_of("serving", models=["sdxl"]) if memory_limit(job)}
+    assert set(limited) == {"sdxl serving fp32 reference", "sdxl serving fp32 twin"}
+    assert 21 * GIB < memory_limit(limited["sdxl serving fp32 twin"]) < 26 * GIB  # it needs 20
+    assert memory_limit(limited["sdxl serving fp32 twin"].again(alone=True)) is None
 
 
 def test_a_second_try_has_the_device_to_itself():

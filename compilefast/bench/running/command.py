@@ -20,7 +20,8 @@ from compilefast.bench.results import PENDING, Environment, Row, Run
 from compilefast.bench.running import caches, plan
 from compilefast.bench.running.jobs import longest_first
 from compilefast.bench.running.ledger import Ledger
-from compilefast.bench.running.runner import Limits, Part, Runner
+from compilefast.bench.running.parts import Limits, Part
+from compilefast.bench.running.runner import Runner
 from compilefast.bench.running.timeline import Timeline
 from compilefast.bench.settings import RUN_KEYS, WORKLOAD_KEYS, Settings
 from compilefast.bench.suite import settings_of

@@ -13,6 +13,7 @@ PROCESS_BYTES = 0.75 * GIB  # a CUDA context with its libraries, or on the CPU t
 MEGAPIXEL_BYTES = 4 * GIB  # decoding 1024x1024 pixels in half precision
 DERIVED_WEIGHTS_SHARE = 0.2  # packed copies, until a process has measured them
 FP8_SHARE = 0.4  # the UNet's weights once more, in a byte each
+LEEWAY_BYTES = 2 * GIB  # over the plan, for a process that is held to it
 INDUCTOR_WORKING_SHARE = 0.7  # its fusions save memory; 0.5 to 0.66 was measured
 LORAS_SHARE = 0.15  # a soak's LoRAs
 MERGED_SHARE = 0.3  # the weights that they are merged into
@@ -27,11 +28,11 @@ COMMANDS: dict[Role, tuple[str, ...]] = {
     "fp32 twin": ("load", "build", "fp32_twin"),
     "timed": ("load", "build", "start", "check"),  # then waits for the rounds
 }
-# How long each takes, where torch.compile's first image of the same model takes 1.
+# Roughly how long each takes, where torch.compile's first image of the same model takes 1.
 _DURATIONS: dict[Role, float] = {
-    "soak": 1.5,
+    "soak": 1.2,
     "eager twin": 0.6,
-    "fp32 twin": 0.6,
+    "fp32 twin": 1.1,
     "cold": 0.1,
     "reference": 0.05,
 }
@@ -179,6 +180,13 @@ def memory_needed(jobs: list[Job]) -> float:
         if job.role == "timed" and "changes" in job.commands_alone
     )
     return shared + max(sum(held.values()), timing)
+
+
+def memory_limit(job: Job) -> float | None:
+    """In fp32, cuDNN asks for workspaces of up to 16 GiB. Where it cannot have one, it takes another plan."""
+    return (
+        _held_bytes(job) + LEEWAY_BYTES if job.role in ("reference", "fp32 twin") and not job.alone else None
+    )
 
 
 def _held_bytes(job: Job) -> float:

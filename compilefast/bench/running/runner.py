@@ -2,23 +2,25 @@
 
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from compilefast.bench.results import OK, OUT_OF_MEMORY, PENDING, Row
+from compilefast.bench.results import OK, OUT_OF_MEMORY, PENDING
 from compilefast.bench.running import caches, process
 from compilefast.bench.running.jobs import (
     GIB,
     TWINS,
     Job,
     is_awaiting_its_group,
+    memory_limit,
     memory_needed,
     next_to_admit,
 )
 from compilefast.bench.running.ledger import Ledger, add_note
+from compilefast.bench.running.parts import Limits, Part
 from compilefast.bench.running.timeline import Timeline
 from compilefast.bench.variants import FUSED, FUSED_FP8
 
@@ -26,25 +28,6 @@ from compilefast.bench.variants import FUSED, FUSED_FP8
 MAX_QUICK_STARTS = 2
 MAX_WORKERS = 40  # each takes a GiB of the host's memory, whose limit a container may not show
 BREAKDOWN_TIMEOUT_S = 20  # for the profiler; time for the image is added
-
-
-@dataclass(frozen=True)
-class Limits:
-    jobs: int  # workers that may be busy at once
-    memory_bytes: float
-    timeout_s: float  # for each command to a worker
-    stop_after_s: float | None = None
-
-
-@dataclass(frozen=True)
-class Part:
-    """One of the runs that share the machine, each with its own result file."""
-
-    ledger: Ledger
-    folder: Path  # for its workers' caches and logs
-    prompts: list[str]
-    profile: bool = False
-    top_kernels: list[tuple[Row, Any]] = field(default_factory=list)
 
 
 @dataclass
@@ -113,7 +96,8 @@ class Runner:
 
     def _ask(self, job: Job) -> None:
         if job.worker is not None:
-            job.worker.ask(str(job.next_command))
+            arguments = {"memory_limit": memory_limit(job)} if job.next_command == "build" else {}
+            job.worker.ask(str(job.next_command), **arguments)
             return
         run = self._ledger(job).run
         variables = caches.variables_for(job, self._cache_folder(job), run.caches)

@@ -34,8 +34,8 @@ class ServingSession(Session):
         self._streamed = 1  # `start` makes the stream's first image
         self._with_lora: ServingSession | None = None
 
-    def build(self) -> dict[str, Any]:
-        facts = super().build()
+    def build(self, memory_limit: float | None = None) -> dict[str, Any]:
+        facts = super().build(memory_limit)
         self._loras = Loras(self.model.unet, self.device, self.dtype)
         return facts
 

@@ -41,7 +41,10 @@ class Session:
         # diffusers imports lazily. This is the moment for it, as the worker holds no GPU memory yet.
         importlib.import_module("diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion")
 
-    def build(self) -> dict[str, Any]:
+    def build(self, memory_limit: float | None = None) -> dict[str, Any]:
+        if memory_limit and self.device == "cuda":
+            total = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, memory_limit / total))
         workload = self.workload
         self.model = models.build(
             workload.model,
