@@ -27,6 +27,7 @@ from compilefast.passes.pack_projections import pack_projections
 from compilefast.passes.self_attention import fuse_self_attention
 from compilefast.passes.simplify import simplify
 from compilefast.passes.upsample_conv import fuse_upsample_conv
+from compilefast.passes.winograd_conv import lower_to_winograd
 
 PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     # First what hides patterns from the rest: no-ops, and adapters beside their layers.
@@ -38,6 +39,7 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     # From here on channels are the last dimension, and a convolution's bias is an add of its own.
     ("channels_last", move_channels_last),
     ("conv1x1_as_gemm", lower_conv1x1),
+    ("winograd_conv", lower_to_winograd),
     ("upsample_conv", fuse_upsample_conv),
     ("pack_projections", pack_projections),
     ("geglu", fuse_geglu),
@@ -65,6 +67,7 @@ LOOP_PASSES = (
     "merge_lora",
     "hoist_conditioning",
     "pack_projections",
+    "winograd_conv",
     "gemm_residual",
     "fold_layer_norm",
     *FP8_PASSES,

@@ -1,9 +1,10 @@
 """The cases of every op, by name."""
 
-from tests.ops import attention_cases, cases, conv_cases
+from tests.ops import attention_cases, cases, conv_cases, winograd_cases
 
-ODD_CASES = cases.ODD_CASES | attention_cases.ODD_CASES | conv_cases.ODD_CASES
+_FILES = (cases, attention_cases, conv_cases, winograd_cases)
+ODD_CASES = {name: case for file in _FILES for name, case in file.ODD_CASES.items()}
 
 
 def model_cases(side):
-    return cases.model_cases(side) | attention_cases.model_cases(side) | conv_cases.model_cases(side)
+    return {name: case for file in _FILES for name, case in file.model_cases(side).items()}

@@ -1,0 +1,51 @@
+"""conv3x3(x, W) = output(input(x) @ weights(W)), in Winograd's form; and so is conv3x3(nearest_2x(x), W).
+
+The products take 4/9 of the arithmetic, but their operands are four times as large as the maps. So it
+pays between wide layers, where a pixel is much arithmetic, once the maps outweigh the larger weights.
+"""
+
+import torch
+from torch.fx import Graph, Node
+
+from compilefast.graph.convolutions import before_doubling, same_size_convolutions
+from compilefast.graph.nodes import aten, emit, permuted, replace, shape, spec
+from compilefast.ops.winograd_conv import (
+    DOUBLED,
+    PLAIN,
+    tile_count,
+    winograd_input,
+    winograd_output,
+    winograd_weights,
+)
+
+MIN_CHANNELS = 640
+MIN_TILES = 256
+
+
+def lower_to_winograd(graph: Graph) -> int:
+    matches = 0
+    for node, x, weight in same_size_convolutions(graph):
+        # In fp32, cuDNN uses the tensor cores by default, and cuBLAS does not.
+        if min(shape(weight)[:2]) < MIN_CHANNELS or spec(node).dtype is torch.float32:
+            continue
+        if small := before_doubling(x):
+            _lower(node, permuted(node, small, [0, 2, 3, 1]), weight, DOUBLED)
+        elif tile_count(*shape(x)[:3]) >= MIN_TILES:
+            _lower(node, x, weight, PLAIN)
+        else:
+            continue
+        matches += 1
+    return matches
+
+
+def _lower(node: Node, x: Node, weight: Node, terms: int) -> None:
+    outputs, inputs = shape(weight)[:2]
+    count, tiles = terms**2, tile_count(*shape(node)[:3])
+    taps = emit(
+        node, winograd_weights, permuted(node, weight, [0, 2, 3, 1]), terms, shape=(count, outputs, inputs)
+    )
+    pixels = emit(node, winograd_input, x, terms, shape=(count, tiles, inputs))
+    products = emit(
+        node, aten.bmm.default, pixels, permuted(node, taps, [0, 2, 1]), shape=(count, tiles, outputs)
+    )
+    replace(node, emit(node, winograd_output, products, *shape(node)[:3]))
