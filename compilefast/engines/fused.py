@@ -45,7 +45,10 @@ class FusedEngine:
             and self._runner.can_replay(latest.structure, latest.weights, call)
         ):
             result = self._run(module, latest, call, timestep)
-            if latest.still_holds(module):
+            # Within a loop, a weight that changed its form in place has also changed its version.
+            if latest.has_same_objects(module) and (
+                self._runner.reused_weights or latest.weights.have_their_form()
+            ):
                 return result
         return self._run(module, self._watch.current(module), call, timestep)
 

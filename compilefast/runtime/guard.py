@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from compilefast.graph.record import PLAIN_VALUES
 from compilefast.runtime.references import Identities, References
-from compilefast.runtime.weights import Weights, describe_memory, is_plain_tensor
+from compilefast.runtime.weights import Weights, is_plain_tensor
 from compilefast.torch_internals import CALL_SLOT, MODULE_CONTENTS, MODULE_HOOKS, registry_entries
 
 # Code from elsewhere may do things that no recording sees, such as collecting attention maps.
@@ -48,17 +48,19 @@ class Snapshot:
 
     def still_holds(self, module: nn.Module) -> bool:
         return (
-            self._references.are_unchanged()
-            and self._what_references_miss(module) == self._rest
-            and describe_memory(self.weights.tensors) == self.weights.memory
+            self.has_same_objects(module) and self.weights.are_in_place() and self.weights.have_their_form()
         )
+
+    def has_same_objects(self, module: nn.Module) -> bool:
+        return self._references.are_unchanged() and self._what_references_miss(module) == self._rest
 
     def no_hook_was_added(self) -> bool:
         return list(map(len, self._hooks)) == self._hook_counts
 
     def _what_references_miss(self, module: nn.Module) -> Identities:
         entries = (map(operator.itemgetter(name), owners) for name, owners in self._registries.items())
-        return Identities(chain((type(module),), vars(module).values(), *self._iterables, *entries))
+        rest = ((type(module),), vars(module).values(), chain.from_iterable(self._iterables), *entries)
+        return Identities(chain(*rest))
 
 
 class _Walk:

@@ -6,6 +6,7 @@ The garbage collector's own traversal lists their contents without an iterator f
 
 import ctypes
 import gc
+from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
@@ -32,12 +33,20 @@ class References:
     """Of a dict it watches the values, and of another object the class and the attribute dict."""
 
     def __init__(self, holders: list[Any]) -> None:
+        # Most are empty tables of hooks, which a glance at their length settles.
+        self._empty = [holder for holder in holders if _is_empty(holder)]
+        holders = [holder for holder in holders if not _is_empty(holder)]
         starts = range(0, len(holders), _HOLDERS_PER_BATCH)
         self._batches = [_with_borders(holders[start : start + _HOLDERS_PER_BATCH]) for start in starts]
         self._contents = list(map(_contents_of, self._batches))
 
     def are_unchanged(self) -> bool:
-        return all(map(Identities.__eq__, map(_contents_of, self._batches), self._contents))
+        now = map(_contents_of, self._batches)
+        return not any(self._empty) and all(map(Identities.__eq__, now, self._contents))
+
+
+def _is_empty(holder: Any) -> bool:
+    return type(holder) in (dict, OrderedDict, list, set) and not holder
 
 
 def _contents_of(holders: tuple[Any, ...]) -> Identities:

@@ -44,6 +44,7 @@ class Runner:
         self._executions: OrderedDict[Hashable, Execution] = OrderedDict()
         self._buffers = Buffers()
         self._previous: Visit | None = None
+        self.reused_weights = False  # whether the latest run went on with a loop, on unwritten weights
         self._capture_streams: dict[tuple[torch.device, int], torch.cuda.Stream] = {}
         self._last_stream: torch.cuda.Stream | None = None
 
@@ -119,7 +120,7 @@ class Runner:
         first_stage = first_stale_stage(self._previous, visit)
         self._previous = None  # a failure half way leaves the shared buffers in no known state
         values = execution.run(weights.tensors, call, first_stage)
-        self._previous = visit
+        self._previous, self.reused_weights = visit, first_stage > Stage.WEIGHTS
         result = execution.program.result
         outputs = [
             allocate(spec, self._output_layout)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from compilefast.torch_internals import version_of
 
-_shape_and_dtype = operator.attrgetter("shape", "dtype")
-_size_in_bytes = operator.attrgetter("nbytes")
+# All that a CUDA graph bakes in. While it holds, a replay reads the weights' present values.
+_PLACE: tuple[Any, ...] = (Tensor.data_ptr, operator.attrgetter("nbytes"))
+_FORM: tuple[Any, ...] = (Tensor.stride, operator.attrgetter("shape", "dtype"))
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
@@ -19,24 +20,21 @@ def is_plain_tensor(tensor: Tensor) -> bool:
     )
 
 
-def describe_memory(tensors: list[Tensor]) -> tuple[list[Any], ...]:
-    """All that a CUDA graph bakes in. While it holds, a replay reads these tensors' present values."""
-    readers: tuple[Any, ...] = (Tensor.data_ptr, Tensor.stride, _shape_and_dtype)
-    return tuple(list(map(read, tensors)) for read in readers)
-
-
 class Weights:
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
-        self.memory = describe_memory(tensors)
-        self.addresses = hashlib.blake2b(repr(self.memory[:2]).encode()).digest()
-        self._sizes = list(map(_size_in_bytes, tensors))
+        self._facts = {read: list(map(read, tensors)) for read in (*_PLACE, *_FORM)}
+        baked_in = self._facts[Tensor.data_ptr], self._facts[Tensor.stride]
+        self.addresses = hashlib.blake2b(repr(baked_in).encode()).digest()
         self._versioned = not any(map(Tensor.is_inference, tensors))
 
     def are_in_place(self) -> bool:
         """The part of the guard that a replay cannot go without: no weight was freed."""
-        addresses = list(map(Tensor.data_ptr, self.tensors))
-        return addresses == self.memory[0] and list(map(_size_in_bytes, self.tensors)) == self._sizes
+        return all(list(map(read, self.tensors)) == self._facts[read] for read in _PLACE)
+
+    def have_their_form(self) -> bool:
+        # One at a time: thousands of tuples at once would set off the garbage collector.
+        return all(all(map(operator.eq, map(read, self.tensors), self._facts[read])) for read in _FORM)
 
     def versions(self) -> list[int] | None:
         """None for weights made in inference mode, whose writes nothing counts."""
