@@ -30,7 +30,6 @@ from compilefast.ops.toolchain import jit, tl
 PLAIN, DOUBLED = 4, 3  # the values of `terms`
 MAX_TILES = 2**30
 BLOCK_VECTORS = 128
-MAX_VECTOR = 8
 
 
 @jit
@@ -183,7 +182,7 @@ def winograd_output(products: Tensor, images: int, height: int, width: int) -> T
 
 def _launch(kernel: Any, source: Tensor, target: Tensor, terms: int, rows: int, *sizes: int) -> None:
     channels = source.shape[-1]
-    vector = vector_size(source, channels, MAX_VECTOR)
+    vector = vector_size(source, channels)
     dispatch.launch(
         kernel, (cdiv(rows * channels, BLOCK_VECTORS * vector),), source.device,
         source.contiguous(), target, rows, *sizes, channels // vector,

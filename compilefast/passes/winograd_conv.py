@@ -18,24 +18,32 @@ from compilefast.ops.winograd_conv import (
     winograd_weights,
 )
 
-MIN_CHANNELS = 640
+MIN_CHANNELS = 640  # of the output; the input may have half as many
 MIN_TILES = 256
+# `upsample_conv` moves less memory, so it wins on narrower layers once the products outgrow the cache.
+MAX_NARROW_DOUBLED_TILES = 8192
 
 
 def lower_to_winograd(graph: Graph) -> int:
     matches = 0
     for node, x, weight in same_size_convolutions(graph):
-        # In fp32, cuDNN uses the tensor cores by default, and cuBLAS does not.
-        if min(shape(weight)[:2]) < MIN_CHANNELS or spec(node).dtype is torch.float32:
-            continue
-        if small := before_doubling(x):
-            _lower(node, permuted(node, small, [0, 2, 3, 1]), weight, DOUBLED)
-        elif tile_count(*shape(x)[:3]) >= MIN_TILES:
-            _lower(node, x, weight, PLAIN)
-        else:
-            continue
-        matches += 1
+        small = before_doubling(x)
+        if _pays(node, weight, is_doubled=small is not None):
+            source = x if small is None else permuted(node, small, [0, 2, 3, 1])
+            _lower(node, source, weight, PLAIN if small is None else DOUBLED)
+            matches += 1
     return matches
+
+
+def _pays(node: Node, weight: Node, is_doubled: bool) -> bool:
+    outputs, inputs = shape(weight)[:2]
+    tiles = tile_count(*shape(node)[:3])
+    # In fp32, cuDNN uses the tensor cores by default, and cuBLAS does not.
+    if min(2 * inputs, outputs) < MIN_CHANNELS or spec(node).dtype is torch.float32:
+        return False
+    if is_doubled:
+        return outputs >= 2 * MIN_CHANNELS or tiles <= MAX_NARROW_DOUBLED_TILES
+    return tiles >= MIN_TILES
 
 
 def _lower(node: Node, x: Node, weight: Node, terms: int) -> None:
