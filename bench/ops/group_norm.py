@@ -1,6 +1,8 @@
 import torch.nn.functional as F
 
 from compilefast.ops.group_norm import group_norm, skip_group_norm
+from compilefast.ops.moments import measure
+from compilefast.ops.normalize import normalize
 
 from .timing import Calls, random, report
 
@@ -19,7 +21,10 @@ def calls(images: int, side: int, channels: int) -> Calls:
     x, residual = random(images, side, side, channels), random(images, side, side, channels)
     weight, bias = random(channels), random(channels)
     planar = x.movedim(-1, 1).contiguous()
+    _, moments = measure(x)
     return {
+        "from moments": lambda: normalize(x, moments, None, None, weight, bias, 32, 1e-5, True),
+        "measure, with residual": lambda: measure(x, bias, None, residual),
         "ours": lambda: group_norm(x, weight, bias, 32, 1e-5, True),
         "ours, with residual": lambda: skip_group_norm(x, weight, bias, 32, 1e-5, True, bias, residual),
         "PyTorch NCHW": lambda: F.silu(F.group_norm(planar, 32, weight, bias)),

@@ -48,6 +48,14 @@ def as_residual_terms(node: Node) -> Terms:
     return terms if terms.other is None or shape(terms.other) == shape(node) else Terms(node)
 
 
+def as_two_halves(node: Node) -> tuple[Node, Node] | None:
+    """The head and the tail, if `node` joins two tensors' channels."""
+    if not is_call(node, aten.cat.default):
+        return None
+    parts, dim = arguments(node)
+    return (parts[0], parts[1]) if len(parts) == 2 and dim == -1 and same_dtype(*parts) else None
+
+
 def take_bias(node: Node) -> tuple[Node, Node | None]:
     """If all that happens to `node` is that a bias is added: that sum and the bias. Else `node` itself."""
     if len(node.users) == 1:

@@ -43,5 +43,16 @@ def as_dense(tensor: Tensor | None, stand_in: Tensor) -> Tensor:
     return stand_in if tensor is None else tensor.contiguous()
 
 
+def as_aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, and starting on a 16-byte boundary."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def aligned_or(stand_in: Tensor, *tensors: Tensor | None) -> list[Tensor]:
+    return [stand_in if tensor is None else as_aligned(tensor) for tensor in tensors]
+
+
 def flags(*conditions: bool) -> list[int]:
     return [int(condition) for condition in conditions]

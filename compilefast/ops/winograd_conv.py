@@ -11,11 +11,11 @@ On a map that was doubled by repeating its pixels, q = r. That leaves 9 products
     y = (m0 + m1, m1 - m2)
 
 `terms` is the length of m, so 4 or 3. Mixed pixels are kept at a quarter, so that they cannot overflow.
+The last step, from m to y, is in `winograd_output.py`.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -51,12 +51,7 @@ def _mix_pixels(p: tl.tensor, TERMS: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @jit
-def _mix_products(m: tl.tensor, TERMS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    return (m[0] + m[1], m[1] - m[2]) if TERMS == 3 else (m[0] + m[1] + m[2], m[1] - m[2] - m[3])
-
-
-@jit
-def _column(rows: tl.tensor, J: tl.constexpr, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def column_of(rows: tl.tensor, J: tl.constexpr, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
     column = ()  # type: tuple[tl.tensor, ...]
     for i in tl.static_range(SIZE):
         column += (rows[i][J],)
@@ -91,7 +86,7 @@ def _winograd_conv_weights_kernel(
             taps += (tl.load(source, inside).to(tl.float32),)
         rows += (_mix_taps(taps, TERMS),)
     for j in tl.static_range(TERMS):
-        values = _mix_taps(_column(rows, j, 3), TERMS)
+        values = _mix_taps(column_of(rows, j, 3), TERMS)
         for i in tl.static_range(TERMS):
             target = mixed + ((i * TERMS + j) * outputs + output) * row_vectors * VECTOR + channel
             tl.store(target, values[i], inside)
@@ -116,34 +111,10 @@ def _winograd_conv_input_kernel(
             pixels += (tl.load(source, on_row & (left + j >= 0) & (left + j < width), 0.0).to(tl.float32),)
         rows += (_mix_pixels(pixels, TERMS),)
     for j in tl.static_range(TERMS):
-        values = _mix_pixels(_column(rows, j, TERMS), TERMS)
+        values = _mix_pixels(column_of(rows, j, TERMS), TERMS)
         for i in tl.static_range(TERMS):
             target = mixed + ((i * TERMS + j) * tiles + tile) * row_vectors * VECTOR + channel
             tl.store(target, values[i] * 0.25, inside)
-
-
-@jit
-def _winograd_conv_output_kernel(
-    products: tl.tensor, y: tl.tensor, tiles: tl.int64, height: tl.int32, width: tl.int32,
-    row_vectors: tl.int32, TERMS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    tile, column = vector_block(tl.program_id(0), row_vectors, BLOCK)
-    channel = column * VECTOR + tl.arange(0, VECTOR)[None, :]
-    top, left, corner = _corner(tile, height, width, 2)
-    inside = tile < tiles
-    await_inputs(PDL)
-    rows = ()  # type: tuple[tl.tensor, ...]
-    for i in tl.static_range(TERMS):
-        parts = ()  # type: tuple[tl.tensor, ...]
-        for j in tl.static_range(TERMS):
-            source = products + ((i * TERMS + j) * tiles + tile) * row_vectors * VECTOR + channel
-            parts += (tl.load(source, inside).to(tl.float32),)
-        rows += (_mix_products(parts, TERMS),)
-    for j in tl.static_range(2):
-        values = _mix_products(_column(rows, j, TERMS), TERMS)
-        for i in tl.static_range(2):
-            target = y + (corner + (i * width + j)) * row_vectors * VECTOR + channel
-            tl.store(target, values[i] * 4.0, inside & (top + i < height) & (left + j < width))
 
 
 def tile_count(images: int, height: int, width: int, step: int = 2) -> int:
@@ -170,16 +141,6 @@ def winograd_input(x: Tensor, terms: int) -> Tensor:
     return mixed
 
 
-def winograd_output(products: Tensor, images: int, height: int, width: int) -> Tensor:
-    """[terms^2, tiles, O] -> [N, H, W, O]."""
-    terms, tiles, channels = math.isqrt(len(products)), tile_count(images, height, width), products.shape[-1]
-    if not dispatch.runs_kernel(products, (products, (terms**2, tiles, channels))) or tiles > MAX_TILES:
-        return winograd_output_reference(products, images, height, width)
-    y = products.new_empty((images, height, width, channels))
-    _launch(_winograd_conv_output_kernel, products, y, terms, tiles, height, width)
-    return y
-
-
 def _launch(kernel: Any, source: Tensor, target: Tensor, terms: int, rows: int, *sizes: int) -> None:
     channels = source.shape[-1]
     vector = vector_size(source, channels)
@@ -197,7 +158,7 @@ def winograd_weights_reference(w: Tensor, terms: int) -> Tensor:
             [a, a + b + c, c] if terms == DOUBLED else [a, (a + b + c) / 2, (a - b + c) / 2, c]
         )
 
-    return mix(mix(_widened(w))).flatten(0, 1).to(w.dtype).contiguous()
+    return mix(mix(widened(w))).flatten(0, 1).to(w.dtype).contiguous()
 
 
 def winograd_input_reference(x: Tensor, terms: int) -> Tensor:
@@ -206,19 +167,9 @@ def winograd_input_reference(x: Tensor, terms: int) -> Tensor:
         r = window[-2]
         return torch.stack([p - q, q, q - s] if terms == DOUBLED else [p - r, q + r, r - q, q - s])
 
-    padded = F.pad(_widened(x) / 4, (0, 0, 1, terms - 2, 1, terms - 2))
+    padded = F.pad(widened(x) / 4, (0, 0, 1, terms - 2, 1, terms - 2))
     return mix(mix(padded, -2), -3).reshape(terms**2, -1, x.shape[-1]).to(x.dtype).contiguous()
 
 
-def winograd_output_reference(products: Tensor, images: int, height: int, width: int) -> Tensor:
-    def mix(m: Tensor, dim: int) -> Tensor:
-        pair = [m[0] + m[1], m[1] - m[2]] if len(m) == DOUBLED else [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
-        return torch.stack(pair, dim).flatten(dim - 1, dim)
-
-    terms = math.isqrt(len(products))
-    tiled = _widened(products).reshape(terms, terms, images, cdiv(height, 2), cdiv(width, 2), -1)
-    return (mix(mix(tiled, -3), -2)[:, :height, :width] * 4).to(products.dtype).contiguous()
-
-
-def _widened(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -17,7 +17,7 @@ from compilefast.graph.nodes import (
     same_dtype,
     shape,
 )
-from compilefast.graph.sums import Terms, as_residual_terms, as_terms
+from compilefast.graph.sums import Terms, as_residual_terms, as_terms, as_two_halves
 from compilefast.ops.group_norm import group_norm, skip_group_norm
 from compilefast.ops.library import torch_group_norm
 
@@ -54,9 +54,7 @@ def _is_per_channel(shift: Node | None, total: Node) -> bool:
 
 def _as_skip(total: Node) -> tuple[Terms, Node | None]:
     """The sum that makes `total`, and what is concatenated to it."""
-    if is_call(total, aten.cat.default):
-        parts, dim = arguments(total)
-        if len(parts) == 2 and dim == -1 and same_dtype(*parts):
-            head, tail = parts
-            return (as_residual_terms(head) if len(head.users) == 1 else Terms(head)), tail
+    if halves := as_two_halves(total):
+        head, tail = halves
+        return (as_residual_terms(head) if len(head.users) == 1 else Terms(head)), tail
     return as_residual_terms(total), None

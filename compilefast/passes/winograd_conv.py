@@ -14,9 +14,9 @@ from compilefast.ops.winograd_conv import (
     PLAIN,
     tile_count,
     winograd_input,
-    winograd_output,
     winograd_weights,
 )
+from compilefast.ops.winograd_output import winograd_output
 
 MIN_CHANNELS = 640  # of the output; the input may have half as many
 MIN_TILES = 256

@@ -5,7 +5,8 @@ import math
 import torch
 import torch.nn.functional as F
 
-from compilefast.ops.winograd_conv import tile_count, winograd_input, winograd_output, winograd_weights
+from compilefast.ops.winograd_conv import tile_count, winograd_input, winograd_weights
+from compilefast.ops.winograd_output import winograd_output
 from tests.ops.cases import Call, by_name
 
 TAPS = {4: [[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], 3: [[1, 0, 0], [1, 1, 1], [0, 0, 1]]}
