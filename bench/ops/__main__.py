@@ -1,4 +1,8 @@
-from . import bias_residual, cross_attention, geglu, group_norm, layer_norm, linear_geglu, upsample_conv
+import importlib
+import pkgutil
 
-for benchmark in (group_norm, layer_norm, bias_residual, geglu, linear_geglu, cross_attention, upsample_conv):
-    benchmark.main()
+from . import __path__
+
+for module in pkgutil.iter_modules(__path__):
+    if module.name not in ("__main__", "timing"):
+        importlib.import_module(f"{__package__}.{module.name}").main()

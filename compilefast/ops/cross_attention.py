@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compilefast.ops import dispatch
+from compilefast.ops import dispatch, fp8
 from compilefast.ops.operands import as_rows, cdiv, next_power_of_2, vector_size
-from compilefast.ops.primitives import await_inputs
+from compilefast.ops.primitives import await_inputs, to_e4m3
 from compilefast.ops.toolchain import jit, tl
 
 MAX_KEYS = 80
@@ -62,6 +62,8 @@ def _store_block(
     rows: tl.tensor, inside: tl.tensor, block: tl.tensor, START: tl.constexpr, END: tl.constexpr
 ) -> None:
     channel = START + tl.arange(0, block.shape[1])[None, :]
+    if rows.dtype.element_ty == tl.float8e4nv:
+        block = to_e4m3(block)
     tl.store(rows + channel, block, inside & (channel < END))
 
 
@@ -158,6 +160,13 @@ def projected_cross_attention(
     return cross_attention(F.linear(x, weight), k, v, heads, scale)
 
 
+def fp8_cross_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
+    """`cross_attention` in e4m3. Each output is a weighted mean of `v`, which must be within e4m3's range."""
+    if _fits(q, None, k, v, heads) and q.shape[-1] == k.shape[-1] and fp8.runs_kernel(q):
+        return _launch(q, None, k, v, heads, scale, fp8.E4M3)
+    return cross_attention_reference(q, k, v, heads, scale).clamp(-fp8.E4M3_MAX, fp8.E4M3_MAX).to(fp8.E4M3)
+
+
 def cross_attention_reference(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
     # Fresh copies, because cuDNN's attention can return NaN for rows that are not aligned.
     dense = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (q, k, v))
@@ -179,17 +188,26 @@ def _fits(x: Tensor, weight: Tensor | None, k: Tensor, v: Tensor, heads: int) ->
     )
 
 
-def _launch(x: Tensor, weight: Tensor | None, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
+def _launch(
+    x: Tensor,
+    weight: Tensor | None,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    scale: float,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     batch, queries, depth = x.shape
     _, keys, width = k.shape
     head_size = width // heads
     main, rest = _split_head(head_size)
     vector = vector_size(x, head_size, depth)
     tiles = choose_tiles(head_size, weight is not None)
-    y = x.new_empty((batch, queries, width))
+    y = x.new_empty((batch, queries, width), dtype=dtype)
+    unread = y if dtype is None else x.new_empty(1)
     dispatch.launch(
         _cross_attention_kernel, (batch * cdiv(queries, tiles.queries) * heads,), x.device,
-        *as_rows(x, vector, y), *as_rows(weight, vector, y), *as_rows(k, vector, y), *as_rows(v, vector, y),
+        *(part for tensor in (x, weight, k, v) for part in as_rows(tensor, vector, unread)),
         y, queries, keys, heads, scale * math.log2(math.e),
         HEAD=head_size, MAIN=main, REST=rest, DEPTH=0 if weight is None else depth,
         BLOCK_M=tiles.queries, BLOCK_K=tiles.depth, VECTOR=vector,

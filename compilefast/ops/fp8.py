@@ -68,9 +68,13 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def quantize_rows_reference(x: Tensor) -> tuple[Tensor, Tensor]:
-    x = x.float()
-    scales = x.abs().amax(-1).clamp_min(1e-20) / E4M3_MAX
-    return (x / scales[..., None]).to(E4M3).contiguous(), scales.contiguous()
+    scales = peak_scales(x).contiguous()
+    return (x.float() / scales[..., None]).to(E4M3).contiguous(), scales
+
+
+def peak_scales(x: Tensor) -> Tensor:
+    """`e4m3_scale` of each row's largest magnitude."""
+    return x.abs().amax(-1).float().clamp_min(1e-20) / E4M3_MAX
 
 
 def runs_kernel(x: Tensor) -> bool:

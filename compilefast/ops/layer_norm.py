@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compilefast.ops import dispatch
+from compilefast.ops import dispatch, fp8
 from compilefast.ops.bias_residual import bias_residual_reference
 from compilefast.ops.operands import as_dense, as_rows, cdiv, flags, next_power_of_2, vector_size
-from compilefast.ops.primitives import await_inputs, prefetch
+from compilefast.ops.primitives import await_inputs, e4m3_scale, prefetch, to_e4m3
 from compilefast.ops.toolchain import jit, tl
 
 MAX_WIDTH = 16384
@@ -41,6 +42,7 @@ def choose_tiles(width: int, vector: int) -> Tiles:
 def _layer_norm_kernel(
     x: tl.tensor, x_stride: tl.int64, residual: tl.tensor, residual_stride: tl.int64,
     pre_bias: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, total: tl.tensor,
+    y_scales: tl.tensor,
     rows: tl.int64, eps: tl.float32,
     has_residual: tl.int32, has_pre_bias: tl.int32, has_weight: tl.int32, has_bias: tl.int32,
     has_total: tl.int32,
@@ -86,10 +88,33 @@ def _layer_norm_kernel(
         squares += deviation * deviation
     scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps)
 
+    normals = ()  # type: tuple[tl.tensor, ...]
+    for piece in tl.static_range(PIECES):
+        normals += ((values[piece] - mean) * scale * gains[piece] + offsets[piece],)
+    if y.dtype.element_ty == tl.float8e4nv:
+        normals = _quantized(normals, y_scales + row, row < rows, column, WIDTH, PIECES)
     for piece in tl.static_range(PIECES):
         channel = piece * PIECE + column
-        normal = (values[piece] - mean) * scale * gains[piece] + offsets[piece]
-        tl.store(y + row * WIDTH + channel, normal, (row < rows) & (channel < WIDTH))
+        tl.store(y + row * WIDTH + channel, normals[piece], (row < rows) & (channel < WIDTH))
+
+
+@jit
+def _quantized(
+    pieces: tl.tuple, scales: tl.tensor, inside: tl.tensor, column: tl.tensor,
+    WIDTH: tl.constexpr, PIECES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The pieces in e4m3. It stores their rows' scales."""
+    PIECE: tl.constexpr = column.shape[1]
+    peaks = tl.zeros(pieces[0].shape, tl.float32)
+    for piece in tl.static_range(PIECES):
+        peaks = tl.maximum(peaks, tl.where(column + piece * PIECE < WIDTH, tl.abs(pieces[piece]), 0.0))
+    scale = e4m3_scale(tl.max(peaks, 1, keep_dims=True))
+    tl.store(scales + 0 * column, scale, inside & (column == 0))  # in the tile's layout
+    inverse = 1.0 / scale
+    values = ()  # type: tuple[tl.tensor, ...]
+    for piece in tl.static_range(PIECES):
+        values += (to_e4m3(pieces[piece] * inverse),)
+    return values
 
 
 def layer_norm(
@@ -116,6 +141,16 @@ def skip_layer_norm(
     return _launch(x, weight, bias, eps, pre_bias, residual, total), total
 
 
+def fp8_layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, pre_bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`quantize_rows` of `layer_norm`."""
+    if not (_fits(x, weight, bias, pre_bias, None) and fp8.runs_kernel(x)):
+        return fp8.quantize_rows_reference(layer_norm_reference(x, weight, bias, eps, pre_bias))
+    scales = x.new_empty(x.shape[:-1], dtype=torch.float32)
+    return _launch(x, weight, bias, eps, pre_bias, None, None, scales), scales
+
+
 def layer_norm_reference(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, pre_bias: Tensor | None = None
 ) -> Tensor:
@@ -139,16 +174,19 @@ def _launch(
     pre_bias: Tensor | None,
     residual: Tensor | None,
     total: Tensor | None,
+    scales: Tensor | None = None,
 ) -> Tensor:
     width = x.shape[-1]
     rows = x.numel() // width
     vector = vector_size(x, width)
     tiles = choose_tiles(width, vector)
-    y = x.new_empty(x.shape)
+    y = x.new_empty(x.shape, dtype=x.dtype if scales is None else fp8.E4M3)
+    unread = y if scales is None else x.new_empty(1)
     dispatch.launch(
         _layer_norm_kernel, (cdiv(rows, tiles.rows),), x.device,
-        *as_rows(x, vector, y), *as_rows(residual, vector, y),
-        as_dense(pre_bias, y), as_dense(weight, y), as_dense(bias, y), y, as_dense(total, y),
+        *as_rows(x, vector, unread), *as_rows(residual, vector, unread),
+        *(as_dense(parameter, unread) for parameter in (pre_bias, weight, bias)), y, as_dense(total, unread),
+        as_dense(scales, y),
         rows, float(eps),
         *flags(*(operand is not None for operand in (residual, pre_bias, weight, bias, total))),
         WIDTH=width, ROWS=tiles.rows, PIECE=tiles.piece, PIECES=cdiv(width, tiles.piece), VECTOR=vector,

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from compilefast.ops.fp8 import peak_scales
+
 
 def conv(
     x: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], groups: int
@@ -29,3 +31,9 @@ def merged_weight(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Ten
     """weight + scale * up @ down, for a linear layer or a convolution, with the inputs' dimension last."""
     weight, down = weight.movedim(1, -1), down.movedim(1, -1)
     return torch.addmm(weight.flatten(1), up.flatten(1), down.flatten(1), alpha=scale).view(weight.shape)
+
+
+def in_e4m3_range(v: Tensor, queries: int) -> tuple[Tensor, Tensor]:
+    """v [B, S, C] over the scale that fits each image's values to e4m3, and that scale for each query."""
+    scales = peak_scales(v.flatten(1))[:, None]
+    return (v / scales[..., None]).to(v.dtype), scales.expand(-1, queries)

@@ -93,3 +93,34 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
     else:
         result = x.to(tl.float8e4nv)
     return result
+
+
+@jit
+def scaled_geglu(value: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    """GEGLU in seven instructions, of operands that come divided by the root of 2.
+
+    It is `gelu`'s quintic under the hardware's tanh. A factor stops at 0, before the quintic turns back.
+    """
+    square = gate * gate
+    if INTERPRETED:
+        factor = tl.maximum(0.10466778 - 0.0019884794 * square, 0.0)
+        tanh = 2.0 * sigmoid2(gate * (1.1278464 + factor * square) * -2.8853900817779268) - 1.0
+    else:
+        factor = tl.inline_asm_elementwise(
+            "fma.rn.sat.f32 $0, $1, -0.0019884794, 0.10466778;",
+            "=f,f",
+            [square],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;",
+            "=f,f",
+            [gate * (1.1278464 + factor * square)],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+    half = value * gate
+    return half + half * tanh

@@ -21,6 +21,7 @@ from compilefast.passes.gemm_residual import fuse_gemm_residual
 from compilefast.passes.group_norm import fuse_group_norm
 from compilefast.passes.group_norm_moments import emit_moments
 from compilefast.passes.hoist_conditioning import hoist_conditioning
+from compilefast.passes.join_linears import join_linears
 from compilefast.passes.layer_norm import fuse_layer_norm
 from compilefast.passes.merge_lora import merge_lora
 from compilefast.passes.pack_projections import pack_projections
@@ -47,8 +48,6 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     ("cross_attention", fuse_cross_attention),
     ("self_attention", fuse_self_attention),
     ("conv_gemm", lower_conv3x3),
-    ("fp8_linear", quantize_linears),
-    ("fold_layer_norm", fold_layer_norm),
     # Each add goes to the first that can take it for free: a GEMM, a norm, then a kernel of its own.
     ("gemm_residual", fuse_gemm_residual),
     ("group_norm", fuse_group_norm),
@@ -57,6 +56,9 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     # Last, what joins two fused ops: the producer does some of the consumer's work.
     ("group_norm_moments", emit_moments),
     ("fp8_conv", quantize_convs),
+    ("fp8_linear", quantize_linears),
+    ("fold_layer_norm", fold_layer_norm),
+    ("join_linears", join_linears),
 )
 # What `disable` takes. The last three rewrite no graph: they change what happens around it.
 PASS_NAMES = (*(name for name, _ in PASSES), "overlap_controlnet", "host_timesteps", "image_conversion")
@@ -70,6 +72,7 @@ LOOP_PASSES = (
     "winograd_conv",
     "gemm_residual",
     "fold_layer_norm",
+    "join_linears",
     *FP8_PASSES,
 )
 

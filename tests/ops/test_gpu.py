@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from compilefast.ops import dispatch
-from tests.ops import cases, catalog
+from compilefast.ops.precompile import compile_kernels
+from tests.ops import cases, catalog, linear_cases
 from tests.ops.cases import Draw, check_kernel
 from tests.ops.catalog import model_cases
 
@@ -36,7 +37,9 @@ def test_kernels_can_run():
 
 @pytest.mark.parametrize("index", range(len(MODEL_CASES)), ids=list(MODEL_CASES))
 def test_fp16_and_a_new_size_compiles_nothing(index):
-    check_repeatable(list(MODEL_CASES.values())[index](Draw("cuda", torch.float16)))
+    call = list(MODEL_CASES.values())[index](Draw("cuda", torch.float16))
+    compile_kernels([call])
+    check_repeatable(call)
     with mock.patch("triton.knobs.runtime.jit_cache_hook", side_effect=AssertionError("compiled again")):
         for side in (25, 104):
             check_kernel(list(model_cases(side).values())[index](Draw("cuda", torch.float16)))
@@ -61,6 +64,7 @@ def test_odd_shapes_and_strides(name):
 def test_large_mean(dtype):
     check_kernel(cases.group_norm_call(Draw("cuda", dtype), (2, 64, 64, 512), mean=300.0))
     check_kernel(cases.skip_layer_norm_call(Draw("cuda", dtype), (2, 64, 320), mean=300.0))
+    check_kernel(linear_cases.normed_linear_call(Draw("cuda", torch.float16), (2, 64, 320), 320, mean=300.0))
 
 
 def test_a_chain_of_dependent_launches_waits_for_its_inputs():
@@ -68,6 +72,11 @@ def test_a_chain_of_dependent_launches_waits_for_its_inputs():
     shape = (2, 32, 32, 640)
     calls = [build(draw, shape) for build in (cases.skip_group_norm_call, cases.skip_layer_norm_call)]
     calls += [cases.linear_geglu_call(draw, shape, width=640), cases.bias_residual_call(draw, shape)]
+
+    calls += [
+        linear_cases.normed_linear_call(draw, shape, 640),
+        linear_cases.fp8_feed_forward_call(draw, shape),
+    ]
 
     def chain(after_each):
         x = calls[0].args[0]
@@ -98,6 +107,8 @@ def test_indexes_past_2_to_the_31():
         lambda: cases.bias_residual_call(draw, shape),
         lambda: cases.geglu_call(draw, shape),
         lambda: cases.linear_geglu_call(draw, (1650, 1024, 320)),
+        lambda: linear_cases.normed_geglu_call(draw, (1650, 1024, 320), keeps_x=True),
+        lambda: linear_cases.fp8_projection_call(draw, (1650, 1024, 320), 1280),
         lambda: cases.attention_call(draw, 1650, 1024, 20, 64),
         lambda: cases.attention_call(draw, 1650, 4096, 8, 40, depth=320),
         lambda: cases.interleave_call(draw, (1650, 16, 16, 1280)),

@@ -1,4 +1,5 @@
 import torch
+from torch.utils._pytree import tree_leaves
 
 from compilefast.graph.record import record
 from compilefast.options import Options
@@ -11,15 +12,15 @@ def randn(*shapes):
     return [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
 
 
-def compiled(function, weights, inputs, conditioning=(), disable=()):
+def compiled(function, weights, inputs, conditioning=(), disable=(), relative_error=None, **options):
     """Compile `function(*weights, *inputs)`, check its numbers on fresh inputs, and return the program.
 
-    In float64, a rewrite that is an identity leaves next to no error.
+    In float64, a rewrite that is an identity leaves next to no error. Only FP8 needs `relative_error`.
     """
     recording = record(lambda *tensors: function(*weights, *tensors), weights, inputs)
     with torch.no_grad():
         program = build_program(
-            recording, weights, inputs, conditioning, Options(disable=disable), in_loop=True
+            recording, weights, inputs, conditioning, Options(disable=disable, **options), in_loop=True
         )
         fresh = [torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
         given = [x.clone() for x in (*weights, *fresh)]
@@ -29,7 +30,12 @@ def compiled(function, weights, inputs, conditioning=(), disable=()):
             outputs = stage(tensors)
         outputs = stage(tensors)  # a second step must find its inputs and slots intact
         torch.testing.assert_close(given, [*weights, *fresh], rtol=0, atol=0)
-        torch.testing.assert_close(program.result.build(outputs), function(*weights, *fresh))
+        found, expected = program.result.build(outputs), function(*weights, *fresh)
+    if relative_error is None:
+        torch.testing.assert_close(found, expected)
+    else:
+        for output, exact in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+            assert (output - exact).norm() <= relative_error * exact.norm()
     return program
 
 

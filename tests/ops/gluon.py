@@ -1,0 +1,139 @@
+"""Gluon for Triton's interpreter, which has none: a thread for each partition, and layouts ignored.
+
+Copies and products happen at once, so this checks indices, barrier phases and arithmetic, but not fences.
+"""
+
+import dataclasses
+import math
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import triton.language as tl
+
+from compilefast.ops import toolchain
+
+_turn = threading.Condition()  # Partitions run one at a time, and yield only where they wait.
+DEADLOCK_SECONDS = 20
+
+
+def _number(value):
+    return int(value.handle.data.item() if isinstance(value, tl.tensor) else getattr(value, "value", value))
+
+
+class Shared:
+    """A buffer or a barrier in shared memory, or an array of them."""
+
+    def __init__(self, value=None):
+        self.value, self.items = value, {}
+
+    def index(self, index):
+        return self.items.setdefault(_number(index), Shared())
+
+    def load(self, layout):
+        return math.nan if self.value is None else self.value
+
+    def store(self, value):
+        self.value = value
+
+    def reshape(self, shape):
+        return Shared(self.value.reshape(shape))
+
+    def permute(self, order):
+        return Shared(self.value.permute(order))
+
+
+def _init(barrier, count):
+    barrier.count = barrier.arrivals = _number(count)
+    barrier.bytes = barrier.phase = 0
+
+
+def _update(barrier, arrivals, pending_bytes):
+    barrier.arrivals -= arrivals
+    barrier.bytes += pending_bytes
+    assert barrier.arrivals >= 0 and barrier.bytes >= 0
+    if barrier.arrivals == barrier.bytes == 0:
+        barrier.arrivals, barrier.phase = barrier.count, barrier.phase ^ 1
+        _turn.notify_all()
+
+
+def _wait(barrier, phase, pred=True):
+    if _number(pred):
+        assert _turn.wait_for(lambda: barrier.phase != _number(phase), DEADLOCK_SECONDS), "deadlock"
+
+
+def _fetch(descriptor, position, barrier, destination):
+    destination.value = descriptor.load(position)
+    _update(barrier, 0, -destination.value.handle.data.nbytes)
+
+
+def _multiply(x, weight, total, use_acc, is_async):
+    return tl.dot(x.value, weight.value, total if use_acc else None)
+
+
+def _plain(argument):
+    """The interpreter takes compile-time constants as Python's own numbers."""
+    if dataclasses.is_dataclass(argument):
+        return type(argument)(*map(_number, vars(argument).values()))
+    return argument
+
+
+def _run_partitions(partitions, warps, registers):
+    def run(function, arguments):
+        with _turn:
+            function.rewrite()(*map(_plain, arguments))
+
+    with ThreadPoolExecutor(len(partitions)) as pool:
+        for job in [pool.submit(run, *partition) for partition in partitions]:
+            job.result()
+
+
+def _nothing(*args):
+    return None
+
+
+class _Language:
+    warp_specialize = staticmethod(_run_partitions)
+    allocate_shared_memory = staticmethod(lambda *args: Shared())
+    arange = staticmethod(lambda start, end, layout: tl.arange(start, end))
+    zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
+    convert_layout = staticmethod(lambda value, layout: value)
+
+    def __getattr__(self, name):
+        return _nothing if name.endswith("Layout") else getattr(tl, name)
+
+
+_HOPPER = SimpleNamespace(
+    mbarrier=SimpleNamespace(
+        MBarrierLayout=_nothing,
+        init=_init,
+        wait=_wait,
+        arrive=lambda barrier, pred=True: _update(barrier, _number(pred), 0),
+        expect=lambda barrier, size: _update(barrier, 1, _number(size)),
+    ),
+    tma=SimpleNamespace(
+        async_copy_global_to_shared=_fetch,
+        async_copy_shared_to_global=lambda descriptor, position, source: descriptor.store(
+            position, source.value
+        ),
+        store_wait=_nothing,
+    ),
+    fence_async_shared=_nothing,
+    warpgroup_mma=_multiply,
+    warpgroup_mma_wait=lambda pending, deps: deps if len(deps) > 1 else deps[0],
+)
+
+
+def install():
+    """Call after the ops are imported, and before a kernel has run."""
+    stand_ins = {
+        "gl": _Language(),
+        "hopper": _HOPPER,
+        "sync_warps": _nothing,
+        "GluonDescriptor": lambda *args: toolchain.TensorDescriptor(*args[:4]),
+    }
+    tl.core.tensor_descriptor_base.layout = None
+    for name, module in sys.modules.items():
+        if name.startswith("compilefast.ops."):
+            vars(module).update({key: value for key, value in stand_ins.items() if key in vars(module)})
