@@ -105,12 +105,12 @@ def fp8_portable_call(draw, shape, width):
 ODD_CASES = by_name(
     [
         (normed_linear_call, (2, 65, 72), {"width": 168}),
-        (normed_linear_call, (130, 136), {"width": 320, "mean": 300.0}),
+        (normed_linear_call, (330, 72), {"width": 24, "mean": 300.0}),
         (normed_linear_call, (5, 24), {"width": 8, "bare": True}),
         (normed_geglu_call, (2, 70, 72), {"width": 136, "keeps_x": True}),
         (fp8_projection_call, (2, 35, 144), {"width": 176}),
-        (fp8_feed_forward_call, (130, 48), {"width": 272}),
-        (fp8_portable_call, (130, 48), {"width": 272}),
+        (fp8_feed_forward_call, (70, 48), {"width": 144}),
+        (fp8_portable_call, (70, 48), {"width": 144}),
         (fp8_attention_call, 21, {"heads": 2, "head_size": 40}),
     ]
 )

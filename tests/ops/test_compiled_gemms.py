@@ -8,7 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from compilefast.ops import dispatch
+from compilefast.ops import dispatch, matmul
 from tests.ops import cases, linear_cases
 from tests.ops.offline import SHARED_MEMORY, compiling_for, resources
 
@@ -39,6 +39,15 @@ def test_on_hopper_every_tile_fits_and_is_compiled_at_once(name):
         assert kernel.metadata.shared <= SHARED_MEMORY[90] and resources(kernel)[1] == 0
         assert ("wgmma" in ptx) == (kernel.name == "matmul_kernel")
         assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", ptx).start()
+
+
+def test_without_gluon_the_other_kernels_remain():
+    with mock.patch.object(matmul, "HAS_GLUON", False), compiling_for(90):
+        launched = []
+        with mock.patch.object(dispatch, "launch", lambda kernel, *_, **__: launched.append(kernel.__name__)):
+            for name in ("normed_geglu", "fp8_projection"):
+                CALLS[name](cases.Draw("meta", torch.float16), (64, 320))()
+    assert "matmul_kernel" not in launched and launched[-1] == "_fp8_linear_kernel"
 
 
 def test_fp8_on_ada():
