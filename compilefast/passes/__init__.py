@@ -26,6 +26,7 @@ from compilefast.passes.layer_norm import fuse_layer_norm
 from compilefast.passes.merge_lora import merge_lora
 from compilefast.passes.pack_projections import pack_projections
 from compilefast.passes.self_attention import fuse_self_attention
+from compilefast.passes.share_halves import share_halves
 from compilefast.passes.simplify import simplify
 from compilefast.passes.upsample_conv import fuse_upsample_conv
 from compilefast.passes.winograd_conv import lower_to_winograd
@@ -47,6 +48,7 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     ("geglu_gemm", fuse_geglu_gemm),
     ("cross_attention", fuse_cross_attention),
     ("self_attention", fuse_self_attention),
+    ("share_halves", share_halves),
     ("conv_gemm", lower_conv3x3),
     # Each add goes to the first that can take it for free: a GEMM, a norm, then a kernel of its own.
     ("gemm_residual", fuse_gemm_residual),
@@ -69,6 +71,7 @@ LOOP_PASSES = (
     "merge_lora",
     "hoist_conditioning",
     "pack_projections",
+    "share_halves",
     "winograd_conv",
     "gemm_residual",
     "fold_layer_norm",

@@ -3,31 +3,18 @@
 Library kernels tile the keys by 128 or more, and so spend most of their time here on padding.
 """
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
-from compilefast.graph.nodes import (
-    arguments,
-    aten,
-    calls_to,
-    emit,
-    is_call,
-    is_only_use,
-    permutation,
-    permuted,
-    replace,
-    reshaped,
-    shape,
-)
+from compilefast.graph.heads import before_split, split_like
+from compilefast.graph.nodes import arguments, aten, calls_to, emit, is_only_use, replace, shape
 from compilefast.ops.cross_attention import MAX_KEYS, cross_attention, projected_cross_attention
-
-_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 
 
 def fuse_cross_attention(graph: Graph) -> int:
     matches = 0
     for node in calls_to(graph, aten.scaled_dot_product_attention.default):
         query, key, value, mask, _, is_causal, scale, *_ = arguments(node)
-        q, k, v = _before_split(query), _before_split(key), _before_split(value)
+        q, k, v = before_split(query), before_split(key), before_split(value)
         if q is None or k is None or v is None or mask is not None or is_causal:
             continue
         batch, heads, tokens, size = shape(query)
@@ -41,17 +28,6 @@ def fuse_cross_attention(graph: Graph) -> int:
             fused = emit(node, projected_cross_attention, x, weight, k, v, heads, scale, shape=shape(q))
         else:
             fused = emit(node, cross_attention, q, k, v, heads, scale, shape=shape(q))
-        replace(
-            node, permuted(node, reshaped(node, fused, (batch, tokens, heads, size)), _SWAP_HEADS_AND_TOKENS)
-        )
+        replace(node, split_like(node, fused))
         matches += 1
     return matches
-
-
-def _before_split(node: Node) -> Node | None:
-    """The tensor [batch, tokens, heads * size] that `node` is, split into heads."""
-    if permutation(node) != _SWAP_HEADS_AND_TOKENS or not is_call(node.args[0], aten.reshape.default):
-        return None
-    batch, heads, tokens, size = shape(node)
-    source = arguments(arguments(node)[0])[0]
-    return source if shape(source) == (batch, tokens, heads * size) else None

@@ -25,23 +25,34 @@ def _number(value):
 class Shared:
     """A buffer or a barrier in shared memory, or an array of them."""
 
-    def __init__(self, value=None):
-        self.value, self.items = value, {}
+    def __init__(self, dtype, shape, value=None, whole=None):
+        self.dtype, self.shape, self.value, self.whole, self.items = dtype, shape, value, whole, {}
 
     def index(self, index):
-        return self.items.setdefault(_number(index), Shared())
+        assert 0 <= _number(index) < _number(self.shape[0])
+        return self.items.setdefault(_number(index), Shared(self.dtype, self.shape[1:]))
 
     def load(self, layout):
         return math.nan if self.value is None else self.value
 
     def store(self, value):
         self.value = value
+        if self.whole is not None:
+            self.whole.store(value.reshape(list(self.whole.shape)))
 
     def reshape(self, shape):
-        return Shared(self.value.reshape(shape))
+        return Shared(self.dtype, shape, None if self.value is None else self.value.reshape(shape), self)
 
     def permute(self, order):
-        return Shared(self.value.permute(order))
+        return self._holding(self.value.permute(order))
+
+    def slice(self, start, length, dim):
+        index = tl.expand_dims(start + tl.arange(0, length), 1 - dim)
+        shape = [length if axis == dim else size for axis, size in enumerate(self.shape)]
+        return self._holding(tl.gather(self.value, tl.broadcast_to(index, shape), dim))
+
+    def _holding(self, value):
+        return Shared(self.dtype, [_number(size) for size in value.shape], value)
 
 
 def _init(barrier, count):
@@ -69,7 +80,7 @@ def _fetch(descriptor, position, barrier, destination):
 
 
 def _multiply(x, weight, total, use_acc, is_async):
-    return tl.dot(x.value, weight.value, total if use_acc else None)
+    return tl.dot(x.value if isinstance(x, Shared) else x, weight.value, total if use_acc else None)
 
 
 def _plain(argument):
@@ -95,7 +106,7 @@ def _nothing(*args):
 
 class _Language:
     warp_specialize = staticmethod(_run_partitions)
-    allocate_shared_memory = staticmethod(lambda *args: Shared())
+    allocate_shared_memory = staticmethod(lambda dtype, shape, layout: Shared(dtype, shape))
     arange = staticmethod(lambda start, end, layout: tl.arange(start, end))
     zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
     convert_layout = staticmethod(lambda value, layout: value)

@@ -1,0 +1,36 @@
+from compilefast.ops.self_attention import guided_self_attention, self_attention, self_attention_reference
+from compilefast.ops.wide_attention import wide_attention
+
+from .timing import Calls, random, report
+
+SHAPES = [(4096, 8, 40), (9216, 5, 64), (2304, 10, 64), (576, 20, 64), (4096, 10, 64), (1024, 20, 64)]
+
+
+def calls(tokens: int, heads: int, head_size: int) -> Calls:
+    packed = random(2, tokens, 3 * heads * head_size)
+    q, k, v = packed.chunk(3, -1)
+    same_q, same_k, same_v = packed[:1].repeat(2, 1, 1).chunk(3, -1)
+    scale = head_size**-0.5
+    return {
+        "ours": lambda: self_attention(q, k, v, heads, scale),
+        "SDPA": lambda: self_attention_reference(q, k, v, heads, scale),
+        "guided, equal halves": lambda: guided_self_attention(same_q, same_k, same_v, heads, scale),
+        "guided, differing": lambda: guided_self_attention(q, k, v, heads, scale),
+    }
+
+
+def wide_calls(tokens: int) -> Calls:
+    q, k, v = (random(1, tokens, 512) for _ in range(3))
+    return {
+        "ours": lambda: wide_attention(q, k, v, 512**-0.5),
+        "SDPA": lambda: self_attention_reference(q, k, v, 1, 512**-0.5),
+    }
+
+
+def main() -> None:
+    report("Self-attention (tokens, heads, head size)", calls, SHAPES)
+    report("The VAE's attention, one head of 512 (tokens)", wide_calls, [(4096,), (9216,), (16384,)])
+
+
+if __name__ == "__main__":
+    main()

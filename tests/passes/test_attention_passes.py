@@ -1,0 +1,53 @@
+import pytest
+import torch.nn.functional as F
+
+from tests.passes.helpers import matches, randn, step_ops
+
+
+def attention(q, k, v, heads, **options):
+    split = (x.view(*x.shape[:2], heads, -1).transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(*split, **options).transpose(1, 2).reshape(q.shape)
+
+
+def attend(w, x, heads=2, **options):
+    return attention(*F.linear(x, w).chunk(3, -1), heads, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": 0.01}])
+@pytest.mark.parametrize(
+    ("heads", "size", "op"),
+    [(2, 40, "self_attention"), (3, 64, "self_attention"), (1, 512, "wide_attention")],
+)
+def test_self_attention(heads, size, op, options):
+    weights, inputs = randn((3 * heads * size, 6)), randn((2, 20, 6))
+    ops = step_ops(lambda w, x: attend(w, x, heads, **options), weights, inputs, disable=("share_halves",))
+    assert ops == {"linear": 1, op: 1}
+
+
+@pytest.mark.parametrize(
+    ("size", "keys", "causal", "masked"),
+    [(80, 90, 0, 0), (512, 90, 0, 0), (64, 154, 0, 0), (64, 90, 1, 0), (64, 90, 0, 1)],
+)
+def test_self_attention_near_miss(size, keys, causal, masked):
+    def function(q, k, v, mask):
+        return attention(q, k, v, 2, is_causal=bool(causal), attn_mask=mask if masked else None)
+
+    inputs = randn((2, 90, 2 * size), (2, keys, 2 * size), (2, keys, 2 * size), (90, keys))
+    assert matches("self_attention", function, [], inputs) == 0
+
+
+def test_share_halves_takes_the_first_attention_of_each_branch():
+    def function(w, x, other):
+        return attend(w, x + attend(w, x)) * attend(w, other)
+
+    ops = step_ops(function, randn((240, 80)), randn((2, 20, 80), (2, 20, 80)))
+    assert (ops["guided_self_attention"], ops["self_attention"]) == (2, 1)
+
+
+@pytest.mark.parametrize("keys", [77, 154])
+def test_share_halves_leaves_what_has_seen_the_prompt(keys):
+    def function(w, x, prompt):
+        return attend(w, x + attention(x, prompt, prompt, 2))
+
+    ops = step_ops(function, randn((240, 80)), randn((2, 20, 80), (2, keys, 80)))
+    assert "self_attention" in ops and "guided_self_attention" not in ops
