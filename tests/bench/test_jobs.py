@@ -54,6 +54,14 @@ def test_what_seems_too_large_still_gets_its_try():
     assert [len(wave) for wave in waves(jobs_of("quick"), 1)] == [1, 1, 1]
 
 
+def test_cold_compiles_share_the_memory_for_their_decodes():
+    jobs = [job for job in jobs_of("headline", models=["sdxl", "sdxl-refiner"]) if job.role == "cold"]
+    slow = [job for job in jobs if job.variant.startup == "minutes"]
+    apart = [memory_needed([job]) for job in slow]
+    assert memory_needed(slow[:2]) == sum(apart[:2])
+    assert sum(apart) - 5 * GIB < memory_needed(slow) < sum(apart) - 4 * GIB
+
+
 def test_only_a_first_try_in_fp32_is_held_to_its_plan():
     limited = {job.name: job for job in jobs_of("serving", models=["sdxl"]) if memory_limit(job)}
     assert set(limited) == {"sdxl serving fp32 reference", "sdxl serving fp32 twin"}

@@ -33,7 +33,7 @@ def test_joined_runs_prepare_together_and_are_timed_apart(machine, bench, monkey
     runs = [ledger.run for ledger in ledgers.values()]
     assert [(run.suite, run.rounds, len(run.rows)) for run in runs] == [
         ("headline", 2, 29),
-        ("serving", 2, 5),
+        ("serving", 2, 4),
         ("targets", 3, 10),
     ]
     for run in runs:

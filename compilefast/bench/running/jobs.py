@@ -6,7 +6,7 @@ from typing import Literal
 from compilefast.bench.catalog import MODELS
 from compilefast.bench.results import SERVING, Row, Workload
 from compilefast.bench.running.process import Worker
-from compilefast.bench.variants import Variant
+from compilefast.bench.variants import COMPILEFAST, Variant
 
 GIB = 2**30
 PROCESS_BYTES = 0.75 * GIB  # a CUDA context with its libraries, or on the CPU the interpreter
@@ -14,7 +14,11 @@ MEGAPIXEL_BYTES = 4 * GIB  # decoding 1024x1024 pixels in half precision
 DERIVED_WEIGHTS_SHARE = 0.2  # packed copies, until a process has measured them
 FP8_SHARE = 0.4  # the UNet's weights once more, in a byte each
 LEEWAY_BYTES = 2 * GIB  # over the plan, for a process that is held to it
-INDUCTOR_WORKING_SHARE = 0.7  # its fusions save memory; 0.5 to 0.66 was measured
+COMPILED_WORKING_SHARE = 0.7  # of eager's, as fusions save memory; 0.45 to 0.66 was measured
+DECODE_SHARE = 0.7  # the part of that which only the decoder needs
+DECODES_AT_ONCE = 2
+# A start-up of seconds keeps the GPU or many cores busy, so more than this many at once would stretch it.
+MAX_QUICK_STARTS = 2
 LORAS_SHARE = 0.15  # a soak's LoRAs
 MERGED_SHARE = 0.3  # the weights that they are merged into
 
@@ -75,6 +79,10 @@ class Job:
     def goes_ahead(self) -> bool:
         """Whether it starts long before the rest of its group, which would only hold memory meanwhile."""
         return self.may_go_ahead and "open_stream" in self.commands
+
+    @property
+    def is_quick_cold(self) -> bool:
+        return self.role == "cold" and self.variant.startup != "minutes"
 
     @property
     def serves(self) -> bool:
@@ -143,8 +151,10 @@ def _candidates(jobs: list[Job], budget: float) -> list[list[Job]]:
     waiting = [job for job in jobs if not job.admitted]
     # Timed jobs keep their memory until every other process is quiet, so they come last.
     preparing = [job for job in waiting if job.role != "timed" or _has_room_ahead(job, jobs, budget)]
-    if first_tries := [[job] for job in preparing if not job.alone]:
-        return first_tries
+    if first_tries := [job for job in preparing if not job.alone]:
+        # One that has to wait for its turn should hold no memory meanwhile.
+        has_turn = sum(job.admitted and job.is_quick_cold for job in jobs) < MAX_QUICK_STARTS
+        return [[job] for job in first_tries if has_turn or not job.is_quick_cold]
     present = [job for job in jobs if job.admitted and not is_awaiting_its_group(job, jobs)]
     if present and all(job.next_command is None for job in present):
         return []  # a newcomer would hold up those that are ready
@@ -171,8 +181,12 @@ def _has_room_ahead(job: Job, jobs: list[Job], budget: float) -> bool:
 
 def memory_needed(jobs: list[Job]) -> float:
     """Timed jobs run one at a time and release what they can, so they share one image's working memory."""
-    shared = max((_working_bytes(job.workload) for job in jobs if job.role == "timed"), default=0.0)
+    shared = max((_image_bytes(job) for job in jobs if job.role == "timed"), default=0.0)
     held = {job: PROCESS_BYTES + _held_bytes(job) for job in jobs}
+    # A cold compile decodes only in its last seconds, so few of them do at the same time.
+    compiling = [job for job in jobs if job.role == "cold" and job.variant.startup == "minutes"]
+    for job in sorted(compiling, key=_image_bytes, reverse=True)[DECODES_AT_ONCE:]:
+        held[job] -= DECODE_SHARE * _image_bytes(job)
     # A second pipeline, for the LoRAs, is built only once the jobs that prepare have ended.
     timing = sum(size for job, size in held.items() if job.role == "timed") + sum(
         size + (LORAS_SHARE + MERGED_SHARE) * _weight_bytes(job.workload)
@@ -200,10 +214,16 @@ def _held_bytes(job: Job) -> float:
     if job.variant.startup == "none":
         return weights
     if job.variant.startup == "minutes":  # CUDA graphs keep their working memory
-        return weights + working * (2 if job.serves else INDUCTOR_WORKING_SHARE)
+        return weights + (2 * working if job.serves else _image_bytes(job))
     if job.role == "soak":  # it never releases the blocks of past sizes
         return weights * (1 + DERIVED_WEIGHTS_SHARE + LORAS_SHARE + MERGED_SHARE) + 1.5 * working
     return weights * (1 + DERIVED_WEIGHTS_SHARE + (FP8_SHARE if job.variant.is_fp8 else 0)) + working
+
+
+def _image_bytes(job: Job) -> float:
+    """A user's own variant may need as much as eager."""
+    is_compiled = job.variant.startup == "minutes" or job.variant.function == COMPILEFAST
+    return _working_bytes(job.workload) * (COMPILED_WORKING_SHARE if is_compiled else 1)
 
 
 def _weight_bytes(workload: Workload) -> float:

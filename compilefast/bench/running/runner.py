@@ -12,6 +12,7 @@ from compilefast.bench.results import OK, OUT_OF_MEMORY, PENDING
 from compilefast.bench.running import caches, process
 from compilefast.bench.running.jobs import (
     GIB,
+    MAX_QUICK_STARTS,
     TWINS,
     Job,
     is_awaiting_its_group,
@@ -24,8 +25,6 @@ from compilefast.bench.running.parts import Limits, Part
 from compilefast.bench.running.timeline import Timeline
 from compilefast.bench.variants import FUSED, FUSED_FP8
 
-# A start-up of seconds keeps the GPU or many cores busy, so more than this many at once would stretch it.
-MAX_QUICK_STARTS = 2
 MAX_WORKERS = 40  # each takes a GiB of the host's memory, whose limit a container may not show
 BREAKDOWN_TIMEOUT_S = 20  # for the profiler; time for the image is added
 
