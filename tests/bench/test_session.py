@@ -141,13 +141,13 @@ def test_time_is_put_down_to_the_stage_that_took_it(monkeypatch):
     assert (sample.text_ms, sample.denoise_ms, sample.vae_ms, sample.wall_ms) == (2e3, 30e3, 100e3, 132e3)
 
 
-def test_the_probe_gives_the_controlnet_and_the_unet_one_sample_as_the_pipeline_does():
+def test_the_probes_samples_are_shared_and_doubled_as_the_pipelines_are():
     pipe, samples = models.build("controlnet", tiny=True), []
     for module in (pipe.controlnet, pipe.unet):
         module.register_forward_pre_hook(lambda _, args: samples.append(args[0]))
     Probe(torch.float32).run(pipe, models.call_kwargs("controlnet", tiny=True))
     assert samples[0] is samples[1] and samples[2] is samples[3]
-    assert not samples[0].equal(samples[2])
+    assert [torch.equal(*sample.chunk(2)) for sample in samples[::2]] == [False, True]
 
 
 def test_flops_cover_every_step_and_attention():

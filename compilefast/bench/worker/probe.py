@@ -61,7 +61,10 @@ class Probe:
         self._calls[name] += 1
         if call < CHECKED_CALLS:
             counter = _flop_counter() if self._count_flops else None
-            sample, kwargs = self._shared_noise(sample, f"sample {call}"), self._conditioned(kwargs)
+            # Guidance gives a batch equal halves, whose work an engine may share. Each case gets a call.
+            is_doubled = call > 0 and len(sample) % 2 == 0 and torch.equal(*sample.chunk(2))
+            sample = self._shared_noise(sample, f"sample {call}", is_doubled)
+            kwargs = self._conditioned(kwargs)
             with counter or nullcontext():
                 output = module(sample, *args, **kwargs)
             self._latest[name] = output, counter.get_total_flops() if counter else 0
@@ -86,10 +89,13 @@ class Probe:
                 result[key] = self._conditioned(value)
         return result
 
-    def _shared_noise(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
+    def _shared_noise(self, tensor: torch.Tensor, label: str, is_doubled: bool = False) -> torch.Tensor:
         """One tensor wherever the loop has one, since an engine reuses and overlaps work by identity."""
         if label not in self._noise or self._noise[label].shape != tensor.shape:
             self._noise[label] = self._noise_like(tensor, label)
+            if is_doubled:
+                first, second = self._noise[label].chunk(2)
+                second.copy_(first)
         return self._noise[label]
 
     def _noise_like(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
