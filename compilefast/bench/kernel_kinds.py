@@ -20,13 +20,14 @@ KINDS = (
 _PATTERNS = (
     (OTHER, "elementwise|catarray"),
     ("cross-attention", "cross_attention"),
-    ("self-attention", "attention|sdpa|fmha|flash"),
+    ("self-attention", "attention|sdpa|fmha|flash|compare_halves"),
     ("GEGLU GEMM", "geglu"),
     ("convolution", "conv(?!ert)|fprop|cudnn|interleave|phase_weights"),
-    ("GEMM", "gemm|gemv|linear|nvjet|cublas"),
+    ("GEMM", "gemm|gemv|matmul|linear|nvjet|cublas"),
     ("GroupNorm", "group_?norm"),
     ("LayerNorm", "layer_?norm"),
 )
+_BEFORE_A_CONVOLUTIONS_GEMM = "winograd_conv_input"
 
 Kernel = tuple[int, int, str]  # start and end in ns, and the name
 
@@ -43,11 +44,16 @@ def ms_by_kind(kernels: Iterable[Kernel], start: int, end: int) -> dict[str, flo
     early, as a dependent, spends it waiting.
     """
     nanoseconds = dict.fromkeys(KINDS, 0)
-    reached = start
+    reached, awaited_products = start, 0
     for begins, ends, name in sorted(kernels):
+        kind = kind_of(name)
+        if _BEFORE_A_CONVOLUTIONS_GEMM in name:
+            awaited_products += 1
+        elif kind == "GEMM" and awaited_products:
+            kind, awaited_products = "convolution", awaited_products - 1
         own = min(ends, end) - max(begins, reached)
         if own > 0:
-            nanoseconds[kind_of(name)] += own
+            nanoseconds[kind] += own
             reached = min(ends, end)
     nanoseconds[IDLE] = end - start - sum(nanoseconds.values())
     return {kind: time / 1e6 for kind, time in nanoseconds.items()}

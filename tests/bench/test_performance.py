@@ -25,6 +25,7 @@ FP8 = {"definition": {"function": COMPILEFAST, "options": {"precision": "fp8"}}}
         ("void cask_plugin__5x_cudnn::xmma__5x_cudnn::init_device_workspace_kernel", "convolution"),
         ("_interleave_kernel", "convolution"),
         ("nvjet_sm90_hsh_128x160_64x5_2x1_v_badd_TNT", "GEMM"),
+        ("matmul_kernel", "GEMM"),
         ("_linear_geglu_kernel", "GEGLU GEMM"),
         ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16_knob_7", "self-attention"),
         ("fmha_cutlassF_f16_aligned_32x128_gmem_sm80", "self-attention"),
@@ -43,6 +44,12 @@ def test_overlapping_kernels_count_no_moment_twice():
     kernels = [(1, 5, "conv"), (3, 6, "group_norm"), (2, 4, "gemm"), (8, 12, "conv"), (12, 13, "gemm")]
     found = ms_by_kind([(start * MS, end * MS, name) for start, end, name in kernels], 0, 10 * MS)
     assert {kind: ms for kind, ms in found.items() if ms} == {"convolution": 6, "GroupNorm": 1, "idle": 3}
+
+
+def test_the_product_in_winograds_form_counts_as_convolution():
+    names = ["_winograd_conv_input_kernel", "Memset", "nvjet", "_winograd_conv_output_kernel", "nvjet"]
+    found = ms_by_kind([(index * MS, (index + 1) * MS, name) for index, name in enumerate(names)], 0, 5 * MS)
+    assert (found["convolution"], found["GEMM"], found["other"]) == (3, 1, 1)
 
 
 def test_markers_divide_an_image_into_its_stages():
