@@ -11,8 +11,7 @@ from compilefast.bench.variants import COMPILEFAST, Variant
 GIB = 2**30
 PROCESS_BYTES = 0.75 * GIB  # a CUDA context with its libraries, or on the CPU the interpreter
 MEGAPIXEL_BYTES = 4 * GIB  # decoding 1024x1024 pixels in half precision
-DERIVED_WEIGHTS_SHARE = 0.2  # packed copies, until a process has measured them
-FP8_SHARE = 0.4  # the UNet's weights once more, in a byte each
+DERIVED_WEIGHTS_SHARE = 0.55  # packed and transformed copies, until a process has measured them
 LEEWAY_BYTES = 2 * GIB  # over the plan, for a process that is held to it
 COMPILED_WORKING_SHARE = 0.7  # of eager's, as fusions save memory; 0.45 to 0.66 was measured
 DECODE_SHARE = 0.7  # the part of that which only the decoder needs
@@ -217,7 +216,7 @@ def _held_bytes(job: Job) -> float:
         return weights + (2 * working if job.serves else _image_bytes(job))
     if job.role == "soak":  # it never releases the blocks of past sizes
         return weights * (1 + DERIVED_WEIGHTS_SHARE + LORAS_SHARE + MERGED_SHARE) + 1.5 * working
-    return weights * (1 + DERIVED_WEIGHTS_SHARE + (FP8_SHARE if job.variant.is_fp8 else 0)) + working
+    return weights * (1 + DERIVED_WEIGHTS_SHARE) + _image_bytes(job)
 
 
 def _image_bytes(job: Job) -> float:
