@@ -29,6 +29,17 @@ def choose_pieces(heads: int, tokens: int, multiprocessors: int) -> int:
     return min(waves * multiprocessors, heads * blocks)
 
 
+def library_is_faster(heads: int, tokens: int, head_size: int, multiprocessors: int) -> bool:
+    """cuDNN's tiles of 128 queries take three quarters of a piece's time, and may fit the waves better.
+
+    That decides only on long rows that those tiles divide.
+    """
+    if head_size != 64 or tokens < 4096 or tokens % 128:
+        return False
+    ours, theirs = (cdiv(heads * cdiv(tokens, rows), multiprocessors) for rows in (3 * BLOCK_QUERIES, 128))
+    return 3 * theirs < 4 * ours
+
+
 @jit
 def _differs(
     x: tl.tensor, stride: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor
@@ -59,13 +70,17 @@ def _compare_halves_kernel(
 
 
 def self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
-    if not _fits(q, k, v, heads, scale):
-        return self_attention_reference(q, k, v, heads, scale)
-    return _launch(q, k, v, heads, scale, None)
+    if _fits(q, k, v, heads, scale):
+        images, tokens, width = q.shape
+        multiprocessors = dispatch.card(q.device).multiprocessors
+        loses = library_is_faster(images * heads, tokens, width // heads, multiprocessors)
+        if not loses or dispatch.is_precompiling():
+            return _launch(q, k, v, heads, scale, None)
+    return self_attention_reference(q, k, v, heads, scale)
 
 
 def guided_self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
-    """`self_attention`, in half the time when the GPU finds that the halves of the batch are equal."""
+    """`self_attention`, with half the work when the GPU finds that the halves of the batch are equal."""
     if not _fits(q, k, v, heads, scale):
         return self_attention_reference(q, k, v, heads, scale)
     has_halves = len(q) % 2 == 0 or dispatch.is_precompiling()

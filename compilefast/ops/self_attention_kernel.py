@@ -98,6 +98,7 @@ def _matrix(slots: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @gluon_jit
 def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple) -> None:
+    """A row in shared memory has 128 bytes: TMA pads a head to 64 channels with zeros."""
     q, k, v = sources
     q_slots, k_slots, v_slots, q_ring, ring = shared
     tokens, pieces, cuts = work
@@ -120,7 +121,7 @@ def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple) -> None:
 
 @gluon_jit
 def _start_scores(q: tl.tensor, k: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
-    """TMA pads a head to 64 channels with zeros. A narrow one has no need of the last 16."""
+    """A narrow head's last 16 channels are all padding, and are left out."""
     BLOCK_M: tl.constexpr = q.shape[0]
     BLOCK_N: tl.constexpr = k.shape[0]
     scores = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, _product_layout(BLOCK_N))
@@ -143,11 +144,19 @@ def _masked(scores: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 
 @gluon_jit
+def _lane_sums(odds: tl.tensor) -> tl.tensor:
+    """Four lanes hold a row, in pairs of columns. Each sums its own, which needs no shuffle."""
+    BLOCK_M: tl.constexpr = odds.shape[0]
+    BLOCK_N: tl.constexpr = odds.shape[1]
+    return gl.sum(gl.sum(odds.reshape([BLOCK_M, BLOCK_N // 8, 4, 2]), 3), 1)
+
+
+@gluon_jit
 def _attend_block(
     q: tl.tensor, shared: tl.tuple, count: tl.tensor, tokens: tl.tensor, scale_log2: tl.tensor,
     GROUP: tl.constexpr, NARROW: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Each step's softmax runs while the step before's values are mixed."""
+    """Each step's softmax runs while the tensor cores mix the values of the step before."""
     _, k_slots, v_slots, _, ring = shared
     BLOCK_N: tl.constexpr = k_slots.shape[3]
     BLOCK_M: tl.constexpr = q.shape[0]
@@ -158,7 +167,7 @@ def _attend_block(
     scores = _masked(scores, tokens)
     peak = gl.max(scores, 1) * scale_log2
     exact_odds = gl.exp2(scores * scale_log2 - peak[:, None])
-    total = gl.sum(exact_odds, 1)
+    total = _lane_sums(exact_odds)
     odds = gl.convert_layout(exact_odds.to(q.dtype), ODDS)
     mixed = gl.zeros([BLOCK_M, 64], gl.float32, MIXED)
     _await_slot(ring, count + 1, tokens > BLOCK_N)
@@ -172,8 +181,9 @@ def _attend_block(
         shrink = gl.exp2(peak - higher)
         peak = higher
         exact_odds = gl.exp2(scores * scale_log2 - peak[:, None])
-        total = total * shrink + gl.sum(exact_odds, 1)
-        # This wait is a loop, which keeps ptxas from moving the next one ahead of the softmax.
+        total *= gl.convert_layout(shrink, gl.SliceLayout(1, total.type.layout))[:, None]
+        total += _lane_sums(exact_odds)
+        # This wait is a loop, which keeps ptxas from moving the wait below it ahead of the softmax.
         _await_slot(ring, count + 2, key + BLOCK_N < tokens)
         mixed, odds = hopper.warpgroup_mma_wait(0, deps=(mixing, odds))
         _release(ring, count)
@@ -183,7 +193,8 @@ def _attend_block(
     mixing = hopper.warpgroup_mma(odds, _matrix(v_slots, count), mixed, use_acc=True, is_async=True)
     mixed, odds = hopper.warpgroup_mma_wait(0, deps=(mixing, odds))
     _release(ring, count)
-    return (mixed * gl.convert_layout(1.0 / total, gl.SliceLayout(1, MIXED))[:, None]).to(q.dtype)
+    inverse = gl.convert_layout(1.0 / gl.sum(total, 1), gl.SliceLayout(1, MIXED))
+    return (mixed * inverse[:, None]).to(q.dtype)
 
 
 @gluon_jit

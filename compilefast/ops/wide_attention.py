@@ -28,20 +28,21 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
-    residents: int = 0
 
 
-ODDS_TILES = Tiles(rows=128, columns=128, depth=64, warps=4, stages=3)
+ODDS_TILES = Tiles(rows=128, columns=128, depth=64, warps=8, stages=3)
 MIX_TILES = Tiles(rows=128, columns=256, depth=64, warps=8, stages=4)
 
 
 @jit
-def _odds_tile(
-    q: tl.tensor, k: tl.tensor, odds: tl.tensor, peaks: tl.tensor, sums: tl.tensor, tile: tl.tensor,
-    queries: tl.tensor, keys: tl.tensor, scale_log2: tl.tensor, WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+def _attention_odds_kernel(
+    q: tl.tensor, k: tl.tensor, odds: tl.tensor, peaks: tl.tensor, sums: tl.tensor,
+    queries: tl.int32, keys: tl.int32, scale_log2: tl.float32, WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    image, row_tiles = tl.program_id(1), tl.cdiv(queries, BLOCK_M)
+    """`peaks` and `sums` are [images, key tiles, queries], with the queries padded to whole tiles."""
+    await_inputs(PDL)
+    tile, image, row_tiles = tl.program_id(0), tl.program_id(1), tl.cdiv(queries, BLOCK_M)
     row, key_tile = tile % row_tiles * BLOCK_M, tile // row_tiles
     key = key_tile * BLOCK_N
     scores = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -54,39 +55,8 @@ def _odds_tile(
     odds.store([image, row, key], block.reshape(1, BLOCK_M, BLOCK_N))
     entry = ((image * tl.cdiv(keys, BLOCK_N) + key_tile) * row_tiles * BLOCK_M + row) + tl.arange(0, BLOCK_M)
     tl.store(peaks + entry, peak)
+    # The sum is of the rounded odds, so that their rounding cancels where one key dominates.
     tl.store(sums + entry, tl.sum(block.to(tl.float32), 1))
-
-
-@jit
-def _attention_odds_kernel(
-    q: tl.tensor, k: tl.tensor, odds: tl.tensor, peaks: tl.tensor, sums: tl.tensor,
-    queries: tl.int32, keys: tl.int32, scale_log2: tl.float32, WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PERSISTENT: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    await_inputs(PDL)
-    if PERSISTENT:
-        tiles = tl.cdiv(queries, BLOCK_M) * tl.cdiv(keys, BLOCK_N)
-        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            _odds_tile(
-                q, k, odds, peaks, sums, tile, queries, keys, scale_log2, WIDTH, BLOCK_M, BLOCK_N, BLOCK_K
-            )
-    else:
-        _odds_tile(
-            q,
-            k,
-            odds,
-            peaks,
-            sums,
-            tl.program_id(0),
-            queries,
-            keys,
-            scale_log2,
-            WIDTH,
-            BLOCK_M,
-            BLOCK_N,
-            BLOCK_K,
-        )
 
 
 @jit
@@ -98,7 +68,7 @@ def _attention_mix_kernel(
     column_tiles: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     row, column = tl.program_id(0) // column_tiles * BLOCK_M, tl.program_id(0) % column_tiles * BLOCK_N
     image, key_tiles = tl.program_id(1), tl.cdiv(keys, KEY_TILE)
-    stride = padded_rows // BLOCK_M * BLOCK_M
+    stride = padded_rows // BLOCK_M * BLOCK_M  # The same number, now known to be aligned.
     entry = image * key_tiles * stride + row + tl.arange(0, BLOCK_M)
     await_inputs(PDL)
 
@@ -127,9 +97,10 @@ def wide_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     q, k, v = map(as_tma_operand, (q, k, v))
     y = q.new_empty(q.shape)
     # The odds are held for as many queries as give each multiprocessor one tile of the second GEMM.
-    held = max(dispatch.card(q.device).multiprocessors // cdiv(width, 256), 1) * 128
+    tile = MIX_TILES
+    held = max(dispatch.card(q.device).multiprocessors // cdiv(width, tile.columns), 1) * tile.rows
     images = max(held // tokens, 1)
-    rows = cdiv(tokens, cdiv(tokens, held) * 128) * 128
+    rows = cdiv(tokens, cdiv(tokens, held) * tile.rows) * tile.rows
     for first in range(0, batch, images):
         for row in range(0, tokens, rows):
             some = slice(first, first + images)
@@ -157,15 +128,12 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, y: Tensor, scale: float) -> None:
     row_tiles, key_tiles = cdiv(queries, first.rows), cdiv(keys, first.columns)
     odds = q.new_empty((images, queries, cdiv(keys, 64) * 64))[..., :keys]
     peaks, sums = q.new_empty((2, images, key_tiles, row_tiles * first.rows), dtype=torch.float32)
-    programs = row_tiles * key_tiles
-    if first.residents:
-        programs = min(programs, first.residents * dispatch.card(q.device).multiprocessors)
     dispatch.launch(
-        _attention_odds_kernel, (programs, images), q.device,
+        _attention_odds_kernel, (row_tiles * key_tiles, images), q.device,
         _blocks(q, first.rows, first.depth), _blocks(k, first.columns, first.depth),
         _blocks(odds, first.rows, first.columns), peaks, sums, queries, keys, scale * math.log2(math.e),
         WIDTH=width, BLOCK_M=first.rows, BLOCK_N=first.columns, BLOCK_K=first.depth,
-        PERSISTENT=first.residents > 0, num_warps=first.warps, num_stages=first.stages,
+        num_warps=first.warps, num_stages=first.stages,
     )  # fmt: skip
     dispatch.launch(
         _attention_mix_kernel, (cdiv(queries, second.rows) * cdiv(width, second.columns), images), q.device,

@@ -144,7 +144,7 @@ def install():
         "sync_warps": _nothing,
         "GluonDescriptor": lambda *args: toolchain.TensorDescriptor(*args[:4]),
     }
-    tl.core.tensor_descriptor_base.layout = None
+    tl.core.tensor_descriptor_base.layout = tl.block_type.layout = None
     for name, module in sys.modules.items():
         if name.startswith("compilefast.ops."):
             vars(module).update({key: value for key, value in stand_ins.items() if key in vars(module)})

@@ -58,6 +58,23 @@ def test_an_odd_batch_precompiles_the_comparison():
         assert len(kernels) == 3
 
 
+def test_a_size_that_goes_to_the_library_precompiles_the_kernel():
+    call = attention_cases.self_attention_call(Draw("meta", torch.float16), 2, 4096, 10, 64)
+    with compiling_for(90), mock.patch.object(dispatch, "launch") as launch:
+        call()
+        assert not launch.called
+        with dispatch.launches_diverted(print):
+            call()
+        assert launch.called
+
+
+@pytest.mark.parametrize(("tokens", "grids"), [(16384, [128, 128]), (65536, [128] * 8), (625, [10])])
+def test_wide_attention_holds_the_odds_of_one_wave(tokens, grids):
+    with compiling_for(90), mock.patch.object(dispatch, "launch") as launch:
+        attention_cases.wide_attention_call(Draw("meta", torch.float16), 1, tokens)()
+    assert [call.args[1][0] for call in launch.call_args_list[1::2]] == grids
+
+
 @pytest.mark.parametrize("multiprocessors", [4, 114, 132])
 def test_pieces_cover_each_block_once_and_come_largest_first(multiprocessors):
     scalars = SimpleNamespace(where=lambda test, yes, no: yes if test else no, maximum=max, minimum=min)
@@ -94,6 +111,16 @@ def test_a_replay_compares_the_halves_again():
         graph.replay()
         assert torch.equal(replayed, self_attention.self_attention(*call.args))
         assert torch.equal(*replayed) == (not change)
+
+
+@pytest.mark.gpu
+def test_equal_halves_are_found_and_only_one_is_computed():
+    q, k, v, *rest = attention_cases.guided_attention_call(Draw("cuda", torch.float16), 2, 700, 8, 40).args
+    differences = self_attention._compare_halves(q, k, v)
+    assert not differences.any()
+    expected = self_attention.self_attention(q, k, v, *rest)
+    v[1] = torch.nan
+    assert torch.equal(self_attention._launch(q, k, v, *rest, differences), expected)
 
 
 @pytest.mark.gpu
