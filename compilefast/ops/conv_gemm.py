@@ -134,21 +134,24 @@ def _launch(given: Operands, plan: Plan) -> tuple[Tensor, Tensor]:
     def product(channels: int) -> list[Any]:
         box = (tile.images, tile.side, 1, tile.side, channels)
         rows = [_blocks(matrix, channels) for matrix in weights]
-        return [*rows, _descriptor(residual, by_phase, box), _descriptor(y, by_phase, box)]
+        target = _descriptor(y, by_phase, box)
+        return [*rows, target if residual is y else _descriptor(residual, by_phase, box), target]
 
+    squares = (tile.images, tile.side, tile.side)
+    heads = _blocks(head, *squares)
     dispatch.launch(
         conv_kernel, (plan.whole_tiles + slots,), x.device,
-        *(_blocks(part, tile.images, tile.side, tile.side) for part in (as_aligned(x), head, tail)),
+        _blocks(as_aligned(x), *squares), heads, heads if tail is y else _blocks(tail, *squares),
         *product(tile.main), *(product(tile.rest) if tile.rest else [None] * 4),
-        None if scales is None else as_aligned(scales), residual if tile.early else None,
-        x.shape[-1], cdiv(2**22, _steps(x)), head_inputs, steps,
-        *common, IMAGES=tile.images, SIDE=tile.side, MAIN=tile.main, REST=tile.rest,
+        None if scales is None else as_aligned(scales),
+        x.shape[-1], cdiv(2**22, _steps(x)), head_inputs, steps, *common,
+        IMAGES=tile.images, SIDE=tile.side, MAIN=tile.main, REST=tile.rest,
         num_warps=8, num_stages=tile.stages,
     )  # fmt: skip
     if slots:
         dispatch.launch(
             conv_sum_kernel, (tile.channels // 16, plan.split_tiles), x.device, residual, y, *common,
-            IMAGES=tile.images, SIDE=tile.side, UNROLL=tile.sum_unroll, num_warps=tile.sum_warps,
+            IMAGES=tile.images, SIDE=tile.side, UNROLL=1024 // tile.pixels, num_warps=8,
         )  # fmt: skip
     return y, records
 

@@ -82,17 +82,14 @@ def _round_and_measure(
 
 @jit
 def _finish(
-    total: tl.tensor, terms: tl.tensor, extra: tl.tensor, residual: tl.tensor, has_residual: tl.tensor,
+    total: tl.tensor, terms: tl.tensor, residual: tl.tensor, has_residual: tl.tensor,
     y: tl.tensor, moments: tl.tensor, channel: tl.tensor, place: tl.tensor, sizes: tl.tensor,
     IMAGES: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`residual` and `y` are seen as [N, H, zoom, W, zoom * O]."""
     corner = [place[0], place[1], place[3] // 2, place[2], place[3] % 2 * sizes[3] + channel]
     if has_residual != 0:
-        if extra is None:
-            total += residual.load(corner).reshape(total.shape[1], total.shape[0]).T.to(tl.float32)
-        else:
-            total += extra.T.to(tl.float32)
+        total += residual.load(corner).reshape(total.shape[1], total.shape[0]).T.to(tl.float32)
     rounded = _round_and_measure(total, terms, moments, channel, place, sizes, IMAGES, SIDE)
     y.store(corner, rounded.reshape(y.block_shape))
 
@@ -118,7 +115,7 @@ def conv_kernel(
     x: tl.tensor, head: tl.tensor, tail: tl.tensor,
     weight: tl.tensor, shortcut: tl.tensor, residual: tl.tensor, y: tl.tensor,
     weight_rest: tl.tensor, shortcut_rest: tl.tensor, residual_rest: tl.tensor, y_rest: tl.tensor,
-    scales: tl.tensor, early: tl.tensor, inputs: tl.int32, reciprocal: tl.int32, head_inputs: tl.int32,
+    scales: tl.tensor, inputs: tl.int32, reciprocal: tl.int32, head_inputs: tl.int32,
     steps: tl.int32, parts: tl.tensor, whole_tiles: tl.int32, split: tl.int32,
     bias: tl.tensor, shift: tl.tensor, shift_stride: tl.int32, has_shift: tl.int32,
     has_residual: tl.int32, moments: tl.tensor,
@@ -143,10 +140,6 @@ def conv_kernel(
         gdc_wait()
 
     terms = _load_terms(term_sources, channel, place, sizes, MAIN, IMAGES)  # They arrive during the loop.
-    extra = None
-    if early is not None:
-        start, offsets, inside = _cells(channel, place, sizes, MAIN, IMAGES, SIDE)
-        extra = tl.load(early + start + offsets, inside & whole & (has_residual != 0))
     total = tl.zeros((MAIN, PIXELS), tl.float32)
     if REST:
         rest_terms = _load_terms(term_sources, channel + MAIN, place, sizes, REST, IMAGES)
@@ -179,10 +172,10 @@ def conv_kernel(
     if whole:
         if REST:
             _finish(
-                rest, rest_terms, None, residual_rest, has_residual, y_rest, moments, channel + MAIN, place,
+                rest, rest_terms, residual_rest, has_residual, y_rest, moments, channel + MAIN, place,
                 sizes, IMAGES, SIDE,
             )  # fmt: skip
-        _finish(total, terms, extra, residual, has_residual, y, moments, channel, place, sizes, IMAGES, SIDE)
+        _finish(total, terms, residual, has_residual, y, moments, channel, place, sizes, IMAGES, SIDE)
     else:
         parts += slot * ((MAIN + REST) * PIXELS)
         _store_part(parts, total, MAIN + REST)

@@ -19,7 +19,6 @@ from compilefast.ops.toolchain import jit, tl
 
 STRIP = 64  # Channels to a program: one cache line a pixel.
 CHUNK_PIXELS = 128
-WARPS = 4
 MAX_IMAGES = 65535  # CUDA's limit on a grid's last dimension.
 MAX_IMAGE_ELEMENTS = 2**30  # Offsets within two images have 32 bits.
 
@@ -84,7 +83,7 @@ def measure(
     dispatch.launch(
         _group_norm_measure_kernel, (chunks * cdiv(channels, STRIP), images), x.device,
         x, *aligned_or(x, bias, residual), *as_shift_rows(shift, x),
-        total, moments, pixels, channels // 8, *present, PIXELS=CHUNK_PIXELS, STRIP=STRIP, num_warps=WARPS,
+        total, moments, pixels, channels // 8, *present, PIXELS=CHUNK_PIXELS, STRIP=STRIP,
     )  # fmt: skip
     return total, moments
 

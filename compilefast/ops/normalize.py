@@ -16,7 +16,7 @@ from compilefast.ops.primitives import await_inputs, prefetch, silu, to_e4m3
 from compilefast.ops.toolchain import jit, tl
 
 MAX_GROUP_SIZE = 256
-MERGE = (1024, 4)
+MERGE_RECORDS = 1024
 BLOCK_PIXELS = 64
 
 
@@ -126,7 +126,7 @@ def normalize(
         _group_norm_merge_kernel, (groups, images), head.device,
         head_moments, tail_moments, as_aligned(weight), as_aligned(bias), table,
         head_channels, head_moments.shape[2], tail_moments.shape[2], channels // groups, float(eps),
-        BLOCK=MERGE[0], MAX_GROUP_SIZE=MAX_GROUP_SIZE, num_warps=MERGE[1],
+        BLOCK=MERGE_RECORDS, MAX_GROUP_SIZE=MAX_GROUP_SIZE,
     )  # fmt: skip
     y = head.new_empty((*positions, channels), dtype=head.dtype if unit is None else fp8.E4M3)
     strips = cdiv(head_channels, STRIP) + cdiv(tail_shape[-1], STRIP)

@@ -15,7 +15,6 @@ from compilefast.ops.toolchain import jit, tl
 from compilefast.ops.winograd_conv import DOUBLED, column_of, tile_count, widened
 
 CHUNK_TILES = 16
-WARPS = 4
 
 
 @jit
@@ -119,7 +118,7 @@ def measured_winograd_output(
         as_aligned(products), *aligned_or(y, bias, residual), *moments.as_shift_rows(shift, y),
         y, records, height, width, channels // vector,
         *flags(bias is not None, shift is not None, residual is not None),
-        TERMS=terms, TILES=CHUNK_TILES, STRIP=STRIP, VECTOR=vector, num_warps=WARPS,
+        TERMS=terms, TILES=CHUNK_TILES, STRIP=STRIP, VECTOR=vector,
     )  # fmt: skip
     return y, records
 
