@@ -11,8 +11,8 @@ On Hopper this is an implicit GEMM with the rest in its epilogue, but for the sh
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from torch import Tensor
 
 from compilefast.ops import conv_plan, dispatch, fp8, library, moments
 from compilefast.ops.conv_kernel import conv_kernel, conv_sum_kernel
-from compilefast.ops.conv_plan import STEP_BYTES, Plan, Problem
+from compilefast.ops.conv_plan import STEP_BYTES, Plan, Problem, Tile
 from compilefast.ops.operands import aligned_or, as_aligned, cdiv, flags
 from compilefast.ops.toolchain import TensorDescriptor
 from compilefast.ops.upsample_conv import interleave_phases
@@ -51,13 +51,13 @@ def conv_gemm(*operands: Tensor | None) -> tuple[Tensor, Tensor]:
     problem = _problem(given)
     if dispatch.is_precompiling():  # Another size may take any of these.
         for tile in conv_plan.tiles_for(problem.outputs):
-            y, _ = _launch(given, Plan(tile, 0, 1, 1))
+            y, _ = _launch(given, problem, Plan(tile, 0, 1, 1))
         if problem.phases > 1:
             interleave_phases(y.new_empty((1, 2, 2, 4 * problem.outputs)))
         return moments.measure(y)
     multiprocessors = dispatch.card(given.x.device).multiprocessors
     plan = conv_plan.choose_plan(problem, multiprocessors, or_cudnn=given.scales is None)
-    return _launch(given, plan) if plan else _by_libraries(given)
+    return _launch(given, problem, plan) if plan else _by_libraries(given)
 
 
 def _by_libraries(given: Operands) -> tuple[Tensor, Tensor]:
@@ -78,7 +78,7 @@ def _by_libraries(given: Operands) -> tuple[Tensor, Tensor]:
 def _fits(given: Operands) -> bool:
     x, weight, bias, shift, residual, head, tail, shortcut, scales = given
     images, height, width, inputs = x.shape
-    outputs, zoom = len(bias), 4 - weight.shape[1]
+    outputs, zoom = bias.numel(), 4 - weight.shape[1]
     positions = (images, height * zoom, width * zoom)
     widths = [part.shape[-1] for part in (head, tail) if part is not None]
     return (
@@ -104,17 +104,17 @@ def _problem(given: Operands) -> Problem:
     images, height, width, _ = given.x.shape
     taps = given.weight.shape[1]
     steps = taps**2 * _steps(given.x) + _steps(given.head) + _steps(given.tail)
-    return Problem(images, height, width, len(given.bias), (4 - taps) ** 2, steps, given.head is not None)
+    return Problem(images, height, width, given.bias.numel(), (4 - taps) ** 2, steps, given.head is not None)
 
 
 def _steps(source: Tensor | None) -> int:
     return 0 if source is None else cdiv(source.shape[-1] * source.element_size(), STEP_BYTES)
 
 
-def _launch(given: Operands, plan: Plan) -> tuple[Tensor, Tensor]:
-    x, weight, bias, shift, residual, head, tail, shortcut, scales = given
+def _launch(given: Operands, problem: Problem, plan: Plan) -> tuple[Tensor, Tensor]:
+    x, weight, bias, shift, residual, head, _, _, scales = given
     tile, zoom = plan.tile, 4 - weight.shape[1]
-    images, height, width, outputs, phases, steps, _ = _problem(given)
+    images, height, width, outputs, phases, steps, _ = problem
     y = bias.new_empty((images, height * zoom, width * zoom, outputs))
     chunks = cdiv(height, tile.side) * cdiv(width, tile.side) * phases
     records = y.new_empty((images, outputs, chunks, 4), dtype=torch.float32)
@@ -124,43 +124,52 @@ def _launch(given: Operands, plan: Plan) -> tuple[Tensor, Tensor]:
         parts, plan.whole_tiles, plan.split, as_aligned(bias), *moments.as_shift_rows(shift, y),
         *flags(shift is not None, residual is not None), records, images, height, width, outputs // 8, zoom,
     )  # fmt: skip
-    head_inputs = 0 if head is None else head.shape[-1]
-
-    # `y` stands in for what is absent, and is never read.
-    residual, head, tail = aligned_or(y, residual, head, tail)
-    weights = (as_aligned(weight).flatten(1), y[0, 0] if shortcut is None else as_aligned(shortcut))
-    by_phase = (images, height, zoom, width, zoom * outputs)
-
-    def product(channels: int) -> list[Any]:
-        box = (tile.images, tile.side, 1, tile.side, channels)
-        rows = [_blocks(matrix, channels) for matrix in weights]
-        target = _descriptor(y, by_phase, box)
-        return [*rows, target if residual is y else _descriptor(residual, by_phase, box), target]
-
-    squares = (tile.images, tile.side, tile.side)
-    heads = _blocks(head, *squares)
+    (addend,) = aligned_or(y, residual)
     dispatch.launch(
-        conv_kernel, (plan.whole_tiles + slots,), x.device,
-        _blocks(as_aligned(x), *squares), heads, heads if tail is y else _blocks(tail, *squares),
-        *product(tile.main), *(product(tile.rest) if tile.rest else [None] * 4),
+        conv_kernel, (plan.whole_tiles + slots,), x.device, *_descriptors(given, tile, addend, y),
         None if scales is None else as_aligned(scales),
-        x.shape[-1], cdiv(2**22, _steps(x)), head_inputs, steps, *common,
+        x.shape[-1], cdiv(2**22, _steps(x)), 0 if head is None else head.shape[-1], steps, *common,
         IMAGES=tile.images, SIDE=tile.side, MAIN=tile.main, REST=tile.rest,
         num_warps=8, num_stages=tile.stages,
     )  # fmt: skip
     if slots:
         dispatch.launch(
-            conv_sum_kernel, (tile.channels // 16, plan.split_tiles), x.device, residual, y, *common,
+            conv_sum_kernel, (tile.channels // 16, plan.split_tiles), x.device, addend, y, *common,
             IMAGES=tile.images, SIDE=tile.side, UNROLL=1024 // tile.pixels, num_warps=8,
         )  # fmt: skip
     return y, records
 
 
+def _descriptors(given: Operands, tile: Tile, residual: Tensor, y: Tensor) -> list[Any]:
+    """In the kernel's order. Each costs host time, so another of its type stands in for an absent one."""
+    squares = (tile.images, tile.side, tile.side)
+    head, shortcut = given.head, given.shortcut
+    if head is None and given.scales is not None:  # Those of x and the weight are of another type.
+        head, shortcut = y, y[0, 0]
+    boxes = _blocks(given.x, *squares)
+    heads = boxes if head is None else _blocks(head, *squares)
+    descriptors = [boxes, heads, heads if given.tail is None else _blocks(given.tail, *squares)]
+
+    images, height, width, _ = given.x.shape
+    zoom, weight = y.shape[1] // height, given.weight.flatten(1)
+    by_phase = (images, height, zoom, width, zoom * y.shape[3])
+    for channels in (tile.main, tile.rest) if tile.rest else (tile.main,):
+        box = (tile.images, tile.side, 1, tile.side, channels)
+        rows, target = _blocks(weight, channels), _descriptor(y, by_phase, box)
+        descriptors += [rows, rows if shortcut is None else _blocks(shortcut, channels)]
+        descriptors += [target if residual is y else _descriptor(residual, by_phase, box), target]
+    return descriptors if tile.rest else [*descriptors, None, None, None, None]
+
+
 def _blocks(tensor: Tensor, *extents: int) -> Any:
     """In blocks that are one step deep."""
-    return _descriptor(tensor, tensor.shape, (*extents, STEP_BYTES // tensor.element_size()))
+    return _descriptor(as_aligned(tensor), tensor.shape, (*extents, STEP_BYTES // tensor.element_size()))
 
 
-def _descriptor(dense: Tensor, shape: Sequence[int], block: Sequence[int]) -> Any:
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    return TensorDescriptor(dense, list(shape), strides, list(block))
+def _descriptor(dense: Tensor, shape: tuple[int, ...], block: tuple[int, ...]) -> Any:
+    return TensorDescriptor(dense, list(shape), list(_strides(shape)), list(block))
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

@@ -117,4 +117,4 @@ def shift_operand(shift: Tensor | None, images: int, channels: int) -> tuple[Ten
 
 def as_shift_rows(shift: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:
     rows, stride = as_rows(shift, 8, stand_in)
-    return rows, 0 if len(rows) == 1 else stride
+    return rows, 0 if rows.shape[0] == 1 else stride
