@@ -1,8 +1,7 @@
 import importlib
 import pkgutil
+from pathlib import Path
 
-from . import __path__
-
-for module in pkgutil.iter_modules(__path__):
+for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
     if module.name not in ("__main__", "timing"):
-        importlib.import_module(f"{__package__}.{module.name}").main()
+        importlib.import_module(f".{module.name}", __package__).main()
