@@ -20,7 +20,7 @@ def calls(rows: int, depth: int, width: int) -> Calls:
 
 
 def main() -> None:
-    shapes = [(rows, depth, parts * depth) for rows, depth in LEVELS for parts in (1, 3)]
+    shapes = [(rows, depth, parts * depth) for rows, depth in LEVELS if depth <= 640 for parts in (1, 3)]
     report("LayerNorm + linear (rows, input width, output width)", calls, shapes)
 
 

@@ -15,8 +15,8 @@ from compilefast.ops.geglu import geglu_reference
 from compilefast.ops.matmul import Tiles
 from compilefast.ops.operands import cdiv
 
-TILES = (Tiles(2, 128, 32, stages=5, cost=10.2), Tiles(2, 64, 16, stages=7, cost=6.5))
-GEGLU_TILES = (Tiles(2, 2 * GROUP, 0, stages=4, cost=15.4),)
+TILES = (Tiles(128, 32, stages=5, cost=10.2), Tiles(64, 16, stages=7, cost=6.5))
+GEGLU_TILES = (Tiles(2 * GROUP, 0, stages=4),)
 
 
 def fp8_linear(

@@ -15,21 +15,21 @@ from compilefast.ops.operands import as_dense, as_rows, cdiv, flags
 from compilefast.ops.toolchain import HAS_GLUON, GluonDescriptor, gl, tl
 
 MAX_ROWS = 2**30  # TMA coordinates have 32 bits.
+TILE_ROWS = 128
+BAND = 64  # row tiles
 
 
 class Tiles(NamedTuple):
-    sharers: int  # The warpgroups that work on a tile, 64 rows each.
     main: int  # The product's columns, as two powers of two.
     rest: int
     stages: int
-    cost: float  # Microseconds a tile on an H100, in 16 bits at depth 1280. Only the ratios matter.
+    cost: float = 1.0  # The time of one tile on an H100, relative to the other choices.
 
 
 @dataclass(frozen=True)
 class Plan:
     """All that a compilation depends on, but for the 16-bit dtype. The kernel gets it as constants."""
 
-    sharers: int
     main: int
     rest: int
     stages: int
@@ -38,9 +38,9 @@ class Plan:
     grouped: bool
     norm_warps: int
     depth: int  # Of a slot.
-    tile_rows: int
     tile_columns: int  # Of the output.
-    band: int = 64  # Of row tiles.
+    tile_rows: int = TILE_ROWS
+    band: int = BAND
 
 
 def is_available(device: torch.device) -> bool:
@@ -91,13 +91,14 @@ def launch(
         columns = tiles.main // 2 if gated else tiles.main + tiles.rest
         # A product 256 wide needs more registers than a fourth warpgroup would leave.
         norm_warps = 0 if bits == 8 else 2 if tiles.main == 256 else 4
-        return Plan(*tiles[:4], bits, gated, grouped, norm_warps, 1024 // bits, 64 * tiles.sharers, columns)
+        return Plan(*tiles[:3], bits, gated, grouped, norm_warps, 1024 // bits, columns)
 
-    def cost(tiles: Tiles) -> float:
-        return _programs_and_waves(plan_of(tiles), rows, width, multiprocessors)[1] * tiles.cost
+    def count(plan: Plan) -> int:
+        return cdiv(rows, TILE_ROWS) * cdiv(width, plan.tile_columns)
 
-    for plan in map(plan_of, choices if dispatch.is_precompiling() else [min(choices, key=cost)]):
-        programs, _ = _programs_and_waves(plan, rows, width, multiprocessors)
+    best = min(choices, key=lambda tiles: cdiv(count(plan_of(tiles)), multiprocessors) * tiles.cost)
+    for plan in map(plan_of, choices if dispatch.is_precompiling() else [best]):
+        programs = _programs(count(plan), rows, multiprocessors, insists=bits == 16 and gated)
         dispatch.launch(
             matmul_kernel, (programs,), x.device, *_descriptors(plan, x, weight, y, copy), *arguments,
             PLAN=Plan(*map(tl.constexpr, vars(plan).values())), num_warps=4,
@@ -105,13 +106,26 @@ def launch(
         )  # fmt: skip
 
 
-def _programs_and_waves(plan: Plan, rows: int, width: int, multiprocessors: int) -> tuple[int, int]:
-    """A multiple of the band's height keeps each program on its rows, whose statistics it then has."""
-    row_tiles = cdiv(rows, plan.tile_rows)
-    tiles = row_tiles * cdiv(width, plan.tile_columns)
-    waves = cdiv(tiles, multiprocessors)
-    steady = multiprocessors - multiprocessors % min(row_tiles, plan.band)
-    return min(tiles, steady if steady * waves >= tiles else multiprocessors), waves
+def keeps_rows(rows: int, multiprocessors: int) -> bool:
+    """Whether each program can stay on the same rows through a band, with next to no multiprocessor idle."""
+    row_tiles = cdiv(rows, TILE_ROWS)
+    return (
+        row_tiles % min(row_tiles, BAND) == 0
+        and _steady_programs(rows, multiprocessors) >= 0.95 * multiprocessors
+    )
+
+
+def _steady_programs(rows: int, multiprocessors: int) -> int:
+    return multiprocessors - multiprocessors % min(cdiv(rows, TILE_ROWS), BAND)
+
+
+def _programs(tiles: int, rows: int, multiprocessors: int, insists: bool) -> int:
+    """A program that stays on its rows measures them once. That is worth a wave only if the op `insists`."""
+    steady = _steady_programs(rows, multiprocessors)
+    is_free = steady * cdiv(tiles, multiprocessors) >= tiles
+    return min(
+        tiles, steady if is_free or (insists and keeps_rows(rows, multiprocessors)) else multiprocessors
+    )
 
 
 def _descriptors(plan: Plan, x: Tensor, weight: Tensor, y: Tensor, copy: Tensor | None) -> list[Any]:

@@ -8,6 +8,9 @@ Gluon has no structures, so arguments travel in tuples, which `matmul_kernel` sp
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 from compilefast.ops.matmul_epilogue import finish_gated, finish_linear, load_columns, row_range
 from compilefast.ops.matmul_loops import multiply, multiply_groups, tile_origin
 from compilefast.ops.matmul_norm import measure_rows, take_scales
@@ -20,7 +23,7 @@ def _fetch(
     sources: tl.tuple, ring: tl.tuple, grid: tl.tuple, depth: tl.tensor, PLAN: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     x, weight, weight_rest = sources
-    x_slots, weight_slots, rest_slots, full, empty, _ = ring
+    x_slots, weight_slots, rest_slots, full, empty = ring
     tiles = grid[0] * grid[1]
     count = 0
     row, column = tile_origin(gl.program_id(0), grid, PLAN)
@@ -42,8 +45,8 @@ def _fetch(
                 hopper.tma.async_copy_global_to_shared(
                     weight_rest, [column + PLAN.main, k], landed, rest_slot
                 )
-            for group in gl.static_range(PLAN.sharers):
-                x_slot = x_slots.index(slot * PLAN.sharers + group)
+            for group in gl.static_range(2):
+                x_slot = x_slots.index(slot * 2 + group)
                 hopper.tma.async_copy_global_to_shared(x, [row + group * 64, k], landed, x_slot)
             count += 1
         row, column = tile_origin(gl.minimum(tile + gl.num_programs(0), tiles - 1), grid, PLAN)
@@ -65,21 +68,19 @@ def _fetch_stream(
 
 @gluon_jit
 def _compute(work: tl.tuple, GROUP: tl.constexpr, PLAN: tl.constexpr, PDL: tl.constexpr) -> None:
-    """The two warpgroups either share each tile, 64 rows each, or take tiles in turn."""
+    """One warpgroup's 64 rows of each tile."""
     ring, grid, sizes, scaling, vectors, outputs, staging = work
     x_vector, handover = scaling
     rows, width, depth = sizes
     accumulates = outputs[3]
     steps = gl.cdiv(depth, PLAN.depth)
     staged, stream_landed = (staging[0].index(GROUP), staging[1].index(GROUP)), staging[2].index(GROUP)
-    STRIDE: tl.constexpr = 2 // PLAN.sharers
     done = 0
-    first_tile = gl.program_id(0) + GROUP % STRIDE * gl.num_programs(0)
     await_inputs(PDL)
-    for tile in range(first_tile, grid[0] * grid[1], STRIDE * gl.num_programs(0)):
+    for tile in range(gl.program_id(0), grid[0] * grid[1], gl.num_programs(0)):
         row, column = tile_origin(tile, grid, PLAN)
-        row += GROUP % PLAN.sharers * 64
-        first = (done * STRIDE + GROUP % STRIDE) * steps
+        row += GROUP * 64
+        first = done * steps
         # All that the epilogue reads is requested now, and arrives during the product.
         if PLAN.bits == 8 and not PLAN.gated:  # noqa: SIM102 (known at compile time, unlike the next)
             if accumulates != 0:
@@ -88,8 +89,6 @@ def _compute(work: tl.tuple, GROUP: tl.constexpr, PLAN: tl.constexpr, PDL: tl.co
         columns_rest = columns
         if PLAN.rest:
             columns_rest = load_columns(vectors, column + PLAN.main, width, PLAN.rest, PLAN)
-        if PLAN.sharers == 1:  # A barrier's phase tells only the last two uses of a slot apart.
-            hopper.mbarrier.wait(ring[5].index(GROUP), (done & 1) ^ (1 - GROUP))
 
         index = gl.minimum(row_range(row), rows - 1)
         if PLAN.bits == 16:
@@ -140,7 +139,11 @@ def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
     return barriers
 
 
-@gluon_jit
+def _name_in_profiles(specialization: Any) -> str:
+    return "matmul_geglu_kernel" if specialization.constants["PLAN"].gated else "matmul_kernel"
+
+
+@functools.partial(gluon_jit, repr=_name_in_profiles)
 def matmul_kernel(
     x: tl.tensor, weight: tl.tensor, weight_rest: tl.tensor, y: tl.tensor, y_rest: tl.tensor,
     x_vector: tl.tensor, weight_vector: tl.tensor, bias: tl.tensor, y_scales: tl.tensor,
@@ -153,10 +156,10 @@ def matmul_kernel(
     rest_slots, staged_rest = weight_slots, staged
     if PLAN.rest:
         rest_slots, staged_rest = _slots(weight_rest, PLAN.stages), _slots(y_rest, 2)
-    x_slots = _slots(x, PLAN.stages * PLAN.sharers)
-    READERS: tl.constexpr = PLAN.sharers + (1 if PLAN.bits == 16 else 0)
-    full, empty, turns = _barriers(PLAN.stages, 1), _barriers(PLAN.stages, READERS), _barriers(2, 1)
-    ring = x_slots, weight_slots, rest_slots, full, empty, turns
+    x_slots = _slots(x, 2 * PLAN.stages)
+    READERS: tl.constexpr = 3 if PLAN.bits == 16 else 2
+    full, empty = _barriers(PLAN.stages, 1), _barriers(PLAN.stages, READERS)
+    ring = x_slots, weight_slots, rest_slots, full, empty
     staging = staged, staged_rest, _barriers(2, 1)
     row_scales = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     handover = row_scales, _barriers(2, 1), _barriers(2, 1)

@@ -45,7 +45,7 @@ def release_slot(ring: tl.tuple, count: tl.tensor, wanted: tl.tensor, PLAN: tl.c
 
 @gluon_jit
 def x_slot(ring: tl.tuple, count: tl.tensor, GROUP: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    return ring[0].index(count % PLAN.stages * PLAN.sharers + GROUP % PLAN.sharers)
+    return ring[0].index(count % PLAN.stages * 2 + GROUP)
 
 
 @gluon_jit
@@ -75,8 +75,6 @@ def multiply(
         else:
             main = hopper.warpgroup_mma_wait(1, deps=(started,))
         release_slot(ring, first + step + PLAN.stages - 1, step > 0, PLAN)
-    if PLAN.sharers == 1:
-        hopper.mbarrier.arrive(ring[5].index(1 - GROUP))
     if PLAN.rest:
         main, rest = hopper.warpgroup_mma_wait(0, deps=(main, rest))
     else:
@@ -91,7 +89,7 @@ def multiply_groups(
     PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """`multiply`, where each row has a scale for each step."""
-    gl.static_assert(PLAN.sharers == 2 and PLAN.rest > 0)
+    gl.static_assert(PLAN.rest > 0)
     main, rest = _zeros(PLAN)
     part, part_rest = main, rest
     scale = gl.load(scales)

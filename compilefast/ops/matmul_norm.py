@@ -46,10 +46,10 @@ def _inverse_deviations(
         await_slot(ring, first + step, PLAN)
         if PLAN.gated:  # noqa: SIM102 (known at compile time, unlike the next)
             if copies:
-                for group in gl.static_range(PLAN.sharers):
+                for group in gl.static_range(2):
                     block = x_slot(ring, first + step, group, PLAN)
                     hopper.tma.async_copy_shared_to_global(copy, [row + group * 64, step * 64], block)
-        for group in gl.static_range(PLAN.sharers):
+        for group in gl.static_range(2):
             values = (x_slot(ring, first + step, group, PLAN).load(LAYOUT) + shift).to(gl.float32)
             summed = (
                 moments[group][0] + _sum_in_threads(values),
@@ -62,7 +62,7 @@ def _inverse_deviations(
         shift = next_shift
     share = 1.0 / depth.to(gl.float32)
     scales = ()  # type: tuple[tl.tensor, ...]
-    for group in gl.static_range(PLAN.sharers):
+    for group in gl.static_range(2):
         mean = gl.sum(moments[group][0], 1) * share
         scales += (gl.rsqrt(gl.maximum(gl.sum(moments[group][1], 1) * share - mean * mean, 0.0) + eps),)
     return scales
@@ -83,28 +83,27 @@ def measure_rows(
         _prefetch(pre_bias, sizes[2], PLAN.norm_warps)
     for tile in range(gl.program_id(0), grid[0] * grid[1], gl.num_programs(0)):
         row, column = tile_origin(tile, grid, PLAN)
-        owner, turn = done % (2 // PLAN.sharers), done // (2 // PLAN.sharers)
-        if (row != last_row) | (PLAN.sharers == 1):
+        if row != last_row:
             scales = _inverse_deviations(
                 ring, done * steps, row, (has_copy != 0) & (column == 0), sizes, norm, PLAN
             )
-            for group in gl.static_range(PLAN.sharers):
-                hopper.mbarrier.wait(taken.index(owner + group), (turn & 1) ^ 1)
-                buffers.index(owner + group).store(scales[group])
+            for group in gl.static_range(2):
+                hopper.mbarrier.wait(taken.index(group), (done & 1) ^ 1)
+                buffers.index(group).store(scales[group])
         else:
             for step in range(steps):
                 await_slot(ring, done * steps + step, PLAN)
                 release_slot(ring, done * steps + step, True, PLAN)
-        for group in gl.static_range(PLAN.sharers):
-            hopper.mbarrier.wait(taken.index(owner + group), (turn & 1) ^ 1)
-            arrive(given.index(owner + group), True)
+        for group in gl.static_range(2):
+            hopper.mbarrier.wait(taken.index(group), (done & 1) ^ 1)
+            arrive(given.index(group), True)
         done, last_row = done + 1, row
 
 
 @gluon_jit
-def take_scales(handover: tl.tuple, turn: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+def take_scales(handover: tl.tuple, done: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     buffers, given, taken = handover
-    hopper.mbarrier.wait(given.index(GROUP), turn & 1)
+    hopper.mbarrier.wait(given.index(GROUP), done & 1)
     scale = buffers.index(GROUP).load(gl.SliceLayout(1, accumulator_layout(16)))
     arrive(taken.index(GROUP), True)
     return scale

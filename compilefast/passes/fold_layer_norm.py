@@ -12,6 +12,8 @@ from compilefast.ops.linear_geglu import linear_geglu
 from compilefast.ops.normed_linear import normed_linear, normed_linear_geglu
 from compilefast.passes.linears import emit_outputs, projection_of, weight_and_bias
 
+MAX_WIDTH = 640  # Wider rows take the GEMM longer to measure than they take a LayerNorm kernel.
+
 
 def fold_layer_norm(graph: Graph) -> int:
     matches = 0
@@ -24,7 +26,8 @@ def fold_layer_norm(graph: Graph) -> int:
 
 
 def _pays(x: Spec) -> bool:
-    """A GPU that cannot run the GEMM does better with the LayerNorm's own kernel."""
+    if x.shape[-1] > MAX_WIDTH:
+        return False
     if x.device.type != "cuda":
         return True
     return x.dtype.itemsize == 2 and matmul.is_available(x.device) and not dispatch.why_no_kernels(x.device)

@@ -4,11 +4,13 @@ That is a transformer's last feed-forward layer and its output projection. The G
 writes the two side by side.
 """
 
+import math
+
 from torch.fx import Graph
 
-from compilefast.graph.nodes import arguments, aten, calls_to, emit, is_call, replace, reshaped, shape
+from compilefast.graph.nodes import arguments, aten, calls_to, emit, is_call, replace, reshaped, shape, spec
 from compilefast.ops.library import linear_into
-from compilefast.ops.normed_linear import normed_linear_geglu
+from compilefast.ops.normed_linear import fuses_geglu, normed_linear_geglu
 from compilefast.passes.linears import next_layer
 
 
@@ -16,7 +18,9 @@ def join_linears(graph: Graph) -> int:
     matches = 0
     for geglu in calls_to(graph, normed_linear_geglu):
         *operands, _ = arguments(geglu)
-        first = next_layer(geglu)
+        *pixels, hidden = shape(geglu)
+        # Only the fused kernel writes the copy of x for next to nothing.
+        first = fuses_geglu(math.prod(pixels), hidden, spec(geglu).device) and next_layer(geglu)
         if not first or not is_call(first, linear_into) or arguments(first)[2] is not operands[0]:
             continue
         second = next_layer(first)
@@ -27,7 +31,7 @@ def join_linears(graph: Graph) -> int:
         (*rows, width), depth = shape(second), sum(shape(inner))
         product = emit(second, aten.mm.default, outer, inner, shape=(width, shape(inner)[1]))
         weight = emit(second, aten.cat.default, [product, outer], 1, shape=(width, depth))
-        both = emit(geglu, normed_linear_geglu, *operands, True, shape=(*shape(geglu)[:-1], depth))
+        both = emit(geglu, normed_linear_geglu, *operands, True, shape=(*pixels, depth))
         replace(
             second, emit(second, aten.linear.default, reshaped(second, both, (*rows, depth)), weight, bias)
         )

@@ -45,7 +45,7 @@ def normed_geglu_call(draw, shape, width=None, keeps_x=False):
 
     outputs = 2 * (width or 4 * shape[-1])
     layer = draw(outputs, shape[-1], std=shape[-1] ** -0.5), draw(outputs)
-    return Call(op, (*_norm(draw, shape), *layer), formula, "matmul")
+    return Call(op, (*_norm(draw, shape), *layer), formula, "matmul" if keeps_x else "")
 
 
 def fp8_projection_call(draw, shape, width, bare=False):
@@ -105,9 +105,10 @@ def fp8_portable_call(draw, shape, width):
 ODD_CASES = by_name(
     [
         (normed_linear_call, (2, 65, 72), {"width": 168}),
-        (normed_linear_call, (330, 72), {"width": 24, "mean": 300.0}),
+        (normed_linear_call, (590, 72), {"width": 24, "mean": 300.0}),
         (normed_linear_call, (5, 24), {"width": 8, "bare": True}),
         (normed_geglu_call, (2, 70, 72), {"width": 136, "keeps_x": True}),
+        (normed_geglu_call, (3, 24), {"width": 8}),
         (fp8_projection_call, (2, 35, 144), {"width": 176}),
         (fp8_feed_forward_call, (70, 48), {"width": 144}),
         (fp8_portable_call, (70, 48), {"width": 144}),
@@ -121,8 +122,10 @@ def model_cases(side):
     for width, heads, shrink in [(320, 8, 1), (640, 8, 2), (640, 10, 1), (1280, 20, 2), (1280, 8, 4)]:
         tokens = (side // shrink) ** 2
         shape = (2, tokens, width)
-        table += [(normed_linear_call, shape, {"width": outputs}) for outputs in (width, 3 * width)]
-        table += [(normed_geglu_call, shape, {"keeps_x": heads == 8}), (fp8_feed_forward_call, shape, {})]
+        if width <= 640:
+            table += [(normed_linear_call, shape, {"width": outputs}) for outputs in (width, 3 * width)]
+            table += [(normed_geglu_call, shape, {"keeps_x": keeps_x}) for keeps_x in (True, False)]
+        table.append((fp8_feed_forward_call, shape, {}))
         table.append((fp8_projection_call, shape, {"width": 3 * width}))
         table.append((fp8_attention_call, tokens, {"heads": heads, "head_size": width // heads}))
     return by_name(table)

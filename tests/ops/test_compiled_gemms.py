@@ -25,19 +25,19 @@ def kernels_of(name, architecture, rows=2048, precompiling=False):
         compiling_for(architecture) as kernels,
         mock.patch.object(dispatch, "is_precompiling", return_value=precompiling),
     ):
-        CALLS[name](cases.Draw("meta", torch.float16), (rows, 1280))()
+        CALLS[name](cases.Draw("meta", torch.float16), (rows, 640))()
     return set(kernels)
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_on_hopper_every_tile_fits_and_is_compiled_at_once(name):
     compiled = kernels_of(name, 90, precompiling=True)
-    used = set.union(*(kernels_of(name, 90, rows) for rows in (1, 77, 512, 1152, 2048, 4608, 100_000)))
+    used = set.union(*(kernels_of(name, 90, rows) for rows in (1, 77, 512, 1152, 2048, 4608, 8192, 100_000)))
     assert used == compiled
     for kernel in compiled:
         ptx = kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_MEMORY[90] and resources(kernel)[1] == 0
-        assert ("wgmma" in ptx) == (kernel.name == "matmul_kernel")
+        assert ("wgmma" in ptx) == bool(re.search("matmul|geglu", kernel.name))
         assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", ptx).start()
 
 

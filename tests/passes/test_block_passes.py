@@ -31,10 +31,10 @@ def transformer(gain, offset, w, b, up, up_bias, down, out, x, prompt, change=No
     return result, {"hidden": hidden, "stream": stream}.get(change, x) * 2
 
 
-def block(change=None, outputs=WIDTH):
+def block(change=None, outputs=WIDTH, tokens=9):
     weights = randn(VECTOR, VECTOR, SQUARE, VECTOR, (288, WIDTH), (288,), (WIDTH, 144), (outputs, WIDTH))
     weights = [w / w.shape[1] ** 0.5 if w.ndim == 2 else w for w in weights]
-    return lambda *args: transformer(*args, change), weights, randn((2, 9, WIDTH), (2, 5, WIDTH))
+    return lambda *args: transformer(*args, change), weights, randn((2, tokens, WIDTH), (2, 5, WIDTH))
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def fp8():
 def test_a_block_keeps_no_layer_norm():
     ops = step_ops(*block(), conditioning=[1])
     assert "layer_norm" not in ops
-    assert (ops["normed_linear"], ops["normed_linear_geglu"], ops["linear_into"]) == (2, 1, 2)
+    assert (ops["normed_linear"], ops["normed_linear_geglu"]) == (2, 1)
 
 
 def test_fold_layer_norm_needs_one_reader_and_weights_that_hold_still():
@@ -76,7 +76,20 @@ def test_a_folded_norm_reads_the_stream_before_it_is_overwritten():
     [(None, 16, 1), (None, 8, 1), (None, 24, 0), ("hidden", 16, 0), ("stream", 16, 0)],
 )
 def test_join_linears(change, outputs, expected):
-    assert matches("join_linears", *block(change, outputs)) == expected
+    with mock.patch("compilefast.ops.normed_linear.MIN_GEGLU_WAVES", 1):
+        assert matches("join_linears", *block(change, outputs, tokens=128)) == expected
+
+
+def test_join_linears_leaves_a_small_map_alone():
+    assert matches("join_linears", *block()) == 0
+
+
+@pytest.mark.parametrize(("width", "expected"), [(640, 1), (1280, 0)])
+def test_fold_layer_norm_by_width(width, expected):
+    def function(w, x):
+        return F.linear(F.layer_norm(x, (width,)), w)
+
+    assert matches("fold_layer_norm", function, randn((8, width)), randn((3, width))) == expected
 
 
 def test_fp8_takes_the_layers_whose_input_a_kernel_can_quantise(fp8):
