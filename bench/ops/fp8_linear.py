@@ -4,8 +4,9 @@ import torch.nn.functional as F
 from compilefast.ops.fp8 import quantize_rows
 from compilefast.ops.fp8_linear import GROUP, fp8_linear, fp8_linear_geglu
 
-from .normed_linear import LEVELS
 from .timing import Calls, random, report
+
+LEVELS = [(8192, 320), (2048, 640), (512, 1280), (8192, 640), (2048, 1280)]
 
 
 def calls(rows: int, depth: int, width: int) -> Calls:

@@ -76,10 +76,8 @@ def _launch(
     y_scales: Tensor | None = None, accumulates: bool = False,
 ) -> None:  # fmt: skip
     if matmul.is_available(x.device):
-        matmul.launch(
-            TILES if y_scales is None else GEGLU_TILES, x, weight, bias, y,
-            x_vector=x_scales, weight_vector=weight_scales, y_scales=y_scales, accumulates=accumulates,
-        )  # fmt: skip
+        choices = TILES if y_scales is None else GEGLU_TILES
+        matmul.launch(choices, x, x_scales, weight, weight_scales, bias, y, y_scales, accumulates)
     else:
         fp8_linear_kernel.launch(
             x, x_scales, weight, weight_scales, bias, y if accumulates else None, y, y_scales

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from compilefast.ops import dispatch
 from compilefast.ops.geglu import geglu
-from compilefast.ops.matmul import as_tma_rows, fits_16_bits
+from compilefast.ops.matmul import MAX_ROWS, as_tma_rows
 from compilefast.ops.operands import as_dense, cdiv
 from compilefast.ops.primitives import await_inputs, gelu, prefetch
 from compilefast.ops.toolchain import TensorDescriptor, jit, tl
@@ -76,7 +76,7 @@ def _linear_geglu_kernel(
 
 
 def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not fits_16_bits(x, weight, bias, parts=2):
+    if not _fits(x, weight, bias):
         return geglu(F.linear(x, weight, bias))
     width, depth = weight.shape[0] // 2, weight.shape[1]
     rows = x.numel() // depth
@@ -98,3 +98,16 @@ def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return y
+
+
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    outputs = weight.shape[:1]
+    return (
+        dispatch.runs_kernel(x, (weight, outputs + x.shape[-1:]), (bias, outputs))
+        and x.element_size() == 2
+        and dispatch.card(x.device).is_hopper
+        and weight.shape[0] > 0
+        and weight.shape[0] % 16 == 0  # TMA needs rows of whole 16-byte units.
+        and weight.shape[1] % 8 == 0
+        and x.numel() // weight.shape[1] <= MAX_ROWS
+    )

@@ -1,4 +1,4 @@
-"""The tiles and the launcher of `matmul_kernel`, which the linear ops share."""
+"""The tiles and the launcher of `matmul_kernel`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from compilefast.ops.operands import as_dense, as_rows, cdiv, flags
 from compilefast.ops.toolchain import HAS_GLUON, GluonDescriptor, gl, tl
 
 MAX_ROWS = 2**30  # TMA coordinates have 32 bits.
-TILE_ROWS = 128
-BAND = 64  # row tiles
 
 
 class Tiles(NamedTuple):
@@ -28,117 +26,66 @@ class Tiles(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """All that a compilation depends on, but for the 16-bit dtype. The kernel gets it as constants."""
+    """All that a compilation depends on, but for the model's dtype. The kernel gets it as constants."""
 
     main: int
     rest: int
     stages: int
-    bits: int
     gated: bool
     grouped: bool
-    norm_warps: int
-    depth: int  # Of a slot.
     tile_columns: int  # Of the output.
-    tile_rows: int = TILE_ROWS
-    band: int = BAND
+    tile_rows: int = 128
+    depth: int = 128  # Of a slot.
+    band: int = 64  # Of row tiles.
 
 
 def is_available(device: torch.device) -> bool:
     return HAS_GLUON and dispatch.card(device).is_hopper
 
 
-def fits_16_bits(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> bool:
-    """Whether a TMA kernel takes a layer whose outputs come in so many equal parts."""
-    outputs = weight.shape[:1]
-    return (
-        dispatch.runs_kernel(x, (weight, outputs + x.shape[-1:]), (bias, outputs))
-        and x.element_size() == 2
-        and dispatch.card(x.device).is_hopper
-        and weight.shape[0] > 0
-        and weight.shape[0] % (8 * parts) == 0  # TMA needs rows of whole 16-byte units.
-        and weight.shape[1] % 8 == 0
-        and x.numel() // weight.shape[1] <= MAX_ROWS
-    )
-
-
 def launch(
-    choices: Sequence[Tiles], x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, *,
-    x_vector: Tensor | None, weight_vector: Tensor, y_scales: Tensor | None = None,
-    copy: Tensor | None = None, eps: float = 0.0, accumulates: bool = False,
+    choices: Sequence[Tiles], x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor,
+    bias: Tensor | None, y: Tensor, y_scales: Tensor | None, accumulates: bool,
 ) -> None:  # fmt: skip
-    """Write y, in the tiles that finish soonest. A weight of twice y's width makes it GEGLU of the product.
-
-    In 16 bits: y = (x @ weight.T + weight_vector) / deviation(x + x_vector) + bias.
-    With GEGLU, `copy` receives x.
-
-    In e4m3: y (+)= (x * x_vector) @ (weight * weight_vector).T + bias, where x has a scale for each row,
-    or for each 128 values. GEGLU writes the latter kind, with the scales in `y_scales`.
-    """
+    """Write the product to y, or add it, in the tiles that finish soonest. `y_scales` asks for GEGLU."""
     width, depth = y.shape[-1], x.shape[-1]
-    rows, bits = y.numel() // width, 8 * x.element_size()
-    gated, grouped = len(weight) == 2 * width, bits == 8 and x_vector is not None and x_vector.ndim == x.ndim
+    rows, gated = y.numel() // width, y_scales is not None
     multiprocessors = dispatch.card(x.device).multiprocessors
-    # Absent operands are never read, but their types must not change.
-    floats = x.new_empty(4, dtype=torch.float32)
-    halves = y if y.element_size() == 2 else x.new_empty(8, dtype=torch.float16)
+    unread = x.new_empty(8, dtype=torch.float16) if gated else y
     arguments = (
-        as_dense(x_vector, halves), weight_vector.contiguous(), as_dense(bias, halves),
-        as_dense(y_scales, floats), rows, width, depth // 8, float(eps),
-        *flags(x_vector is not None, bias is not None, accumulates, copy is not None),
+        x_scales.contiguous(), weight_scales.contiguous(), as_dense(bias, unread),
+        as_dense(y_scales, weight_scales), rows, width, depth // 8, *flags(bias is not None, accumulates),
     )  # fmt: skip
 
     def plan_of(tiles: Tiles) -> Plan:
         columns = tiles.main // 2 if gated else tiles.main + tiles.rest
-        # A product 256 wide needs more registers than a fourth warpgroup would leave.
-        norm_warps = 0 if bits == 8 else 2 if tiles.main == 256 else 4
-        return Plan(*tiles[:3], bits, gated, grouped, norm_warps, 1024 // bits, columns)
+        return Plan(*tiles[:3], gated, x_scales.ndim == x.ndim, columns)
 
     def count(plan: Plan) -> int:
-        return cdiv(rows, TILE_ROWS) * cdiv(width, plan.tile_columns)
+        return cdiv(rows, plan.tile_rows) * cdiv(width, plan.tile_columns)
 
     best = min(choices, key=lambda tiles: cdiv(count(plan_of(tiles)), multiprocessors) * tiles.cost)
     for plan in map(plan_of, choices if dispatch.is_precompiling() else [best]):
-        programs = _programs(count(plan), rows, multiprocessors, insists=bits == 16 and gated)
+        programs = _programs(count(plan), min(cdiv(rows, plan.tile_rows), plan.band), multiprocessors)
         dispatch.launch(
-            matmul_kernel, (programs,), x.device, *_descriptors(plan, x, weight, y, copy), *arguments,
-            PLAN=Plan(*map(tl.constexpr, vars(plan).values())), num_warps=4,
-            maxnreg=128 if plan.norm_warps == 4 else 168,
+            matmul_kernel, (programs,), x.device, *_descriptors(plan, x, weight, y), *arguments,
+            PLAN=Plan(*map(tl.constexpr, vars(plan).values())), num_warps=4, maxnreg=168,
         )  # fmt: skip
 
 
-def keeps_rows(rows: int, multiprocessors: int) -> bool:
-    """Whether each program can stay on the same rows through a band, with next to no multiprocessor idle."""
-    row_tiles = cdiv(rows, TILE_ROWS)
-    return (
-        row_tiles % min(row_tiles, BAND) == 0
-        and _steady_programs(rows, multiprocessors) >= 0.95 * multiprocessors
-    )
+def _programs(tiles: int, band_height: int, multiprocessors: int) -> int:
+    """Whole columns of a band at a time, which share their weights, if that takes no more waves."""
+    whole = multiprocessors - multiprocessors % band_height
+    return min(tiles, whole if whole * cdiv(tiles, multiprocessors) >= tiles else multiprocessors)
 
 
-def _steady_programs(rows: int, multiprocessors: int) -> int:
-    return multiprocessors - multiprocessors % min(cdiv(rows, TILE_ROWS), BAND)
-
-
-def _programs(tiles: int, rows: int, multiprocessors: int, insists: bool) -> int:
-    """A program that stays on its rows measures them once. That is worth a wave only if the op `insists`."""
-    steady = _steady_programs(rows, multiprocessors)
-    is_free = steady * cdiv(tiles, multiprocessors) >= tiles
-    return min(
-        tiles, steady if is_free or (insists and keeps_rows(rows, multiprocessors)) else multiprocessors
-    )
-
-
-def _descriptors(plan: Plan, x: Tensor, weight: Tensor, y: Tensor, copy: Tensor | None) -> list[Any]:
+def _descriptors(plan: Plan, x: Tensor, weight: Tensor, y: Tensor) -> list[Any]:
     if plan.gated:
         weights = [_descriptor(weight, [2, plan.tile_columns, plan.depth])] * 2
-        outputs = [
-            _descriptor(y, [64, plan.tile_columns]),
-            _descriptor(y if copy is None else copy, [64, plan.depth]),
-        ]
+        outputs = [_descriptor(y, [64, plan.tile_columns])] * 2
     else:
-        parts = plan.main, plan.rest or plan.main
-        weights = [_descriptor(weight, [part, plan.depth]) for part in parts]
-        outputs = [_descriptor(y, [64, part]) for part in parts]
+        weights = [_descriptor(weight, [part, plan.depth]) for part in (plan.main, plan.rest)]
+        outputs = [_descriptor(y, [64, part]) for part in (plan.main, plan.rest)]
     return [_descriptor(x, [64, plan.depth]), *weights, *outputs]
 
 

@@ -30,22 +30,22 @@ def rescale(tile: tl.tensor, scale: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 def load_columns(
     vectors: tl.tuple, column: tl.tensor, width: tl.tensor, SIZE: tl.constexpr, PLAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weight's vector and the bias, spread thin: in the tile's layout they would fill the registers."""
-    weight_vector, bias, has_bias = vectors
+    """The weight's scales and the bias, spread thin: in the tile's layout they would fill the registers."""
+    weight_scales, bias, has_bias = vectors
     index = gl.arange(0, SIZE, gl.BlockedLayout([1], [32], [4], [0]))
     HALF: tl.constexpr = SIZE // 2 if PLAN.gated else SIZE
     inside = column + index % HALF < width
     index = column + index % HALF + index // HALF * width
-    weights = gl.load(weight_vector + index, inside, 0.0)
+    weights = gl.load(weight_scales + index, inside, 0.0)
     return weights, gl.load(bias + index, inside & (has_bias != 0), 0.0)
 
 
 @gluon_jit
-def _affine(product: tl.tensor, scale: tl.tensor, columns: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
+def _affine(product: tl.tensor, scale: tl.tensor, columns: tl.tuple) -> tl.tensor:
     LAYOUT: tl.constexpr = accumulator_layout(product.shape[1])
     tile = gl.convert_layout(product, LAYOUT)
     weights = gl.convert_layout(columns[0], gl.SliceLayout(0, LAYOUT))[None, :]
-    tile = tile * weights if PLAN.bits == 8 else tile + weights
+    tile *= weights
     bias = gl.convert_layout(columns[1].to(gl.float32), gl.SliceLayout(0, LAYOUT))
     return rescale(tile, scale, 16) + bias[None, :]
 
@@ -61,12 +61,11 @@ def _store(y: tl.tensor, row: tl.tensor, column: tl.tensor, staged: tl.tensor, t
 @gluon_jit
 def finish_linear(
     product: tl.tensor, scale: tl.tensor, columns: tl.tuple, y: tl.tensor, accumulates: tl.tensor,
-    staged: tl.tensor, row: tl.tensor, column: tl.tensor, PLAN: tl.constexpr,
+    staged: tl.tensor, row: tl.tensor, column: tl.tensor,
 ) -> None:  # fmt: skip
-    tile = _affine(product, scale, columns, PLAN)
-    if PLAN.bits == 8:  # noqa: SIM102
-        if accumulates != 0:
-            tile += staged.load(accumulator_layout(product.shape[1])).to(gl.float32)
+    tile = _affine(product, scale, columns)
+    if accumulates != 0:
+        tile += staged.load(accumulator_layout(product.shape[1])).to(gl.float32)
     _store(y, row, column, staged, tile.to(y.dtype))
 
 
@@ -78,16 +77,14 @@ def finish_gated(
     y, _, y_scales, _ = outputs
     rows, width, _ = sizes
     COLUMNS: tl.constexpr = PLAN.tile_columns
-    both = _affine(product, scale * 0.5**0.5, (columns[0], columns[1].to(gl.float32) * 0.5**0.5), PLAN)
+    both = _affine(product, scale * 0.5**0.5, (columns[0], columns[1].to(gl.float32) * 0.5**0.5))
     value, gate = gl.split(both.reshape([64, 2, COLUMNS]).permute([0, 2, 1]))
     tile = gl.convert_layout(scaled_geglu(value, gate), accumulator_layout(COLUMNS))
-    if PLAN.bits == 8:
-        peak = gl.convert_layout(gl.max(gl.abs(tile), 1), gl.SliceLayout(1, accumulator_layout(16)))
-        y_scale, index = e4m3_scale(peak), row_range(row)
-        gl.store(
-            y_scales + index.to(gl.int64) * gl.cdiv(width, COLUMNS) + column // COLUMNS, y_scale, index < rows
-        )
-        tile = to_e4m3(rescale(tile, 1.0 / y_scale, 16))
+    peak = gl.convert_layout(gl.max(gl.abs(tile), 1), gl.SliceLayout(1, accumulator_layout(16)))
+    y_scale, index = e4m3_scale(peak), row_range(row)
+    group = index.to(gl.int64) * gl.cdiv(width, COLUMNS) + column // COLUMNS
+    gl.store(y_scales + group, y_scale, index < rows)
+    values = to_e4m3(rescale(tile, 1.0 / y_scale, 16))
     hopper.tma.store_wait(0)
     sync_warps()
-    _store(y, row, column, staged, tile.to(y.dtype))
+    _store(y, row, column, staged, values)

@@ -1,19 +1,15 @@
-"""The GEMM for Hopper, in Gluon: one warp fetches operands by TMA, and two warpgroups multiply them.
+"""The FP8 GEMM for Hopper, in Gluon: one warp fetches operands by TMA, and two warpgroups multiply them.
 
 The operands pass through a ring of slots in shared memory. A slot's `full` barrier says that its bytes
-have landed, and its `empty` barrier that they have been read. In 16 bits, further warps read them too.
+have landed, and its `empty` barrier that they have been read.
 
 Gluon has no structures, so arguments travel in tuples, which `matmul_kernel` spells out.
 """
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 from compilefast.ops.matmul_epilogue import finish_gated, finish_linear, load_columns, row_range
 from compilefast.ops.matmul_loops import multiply, multiply_groups, tile_origin
-from compilefast.ops.matmul_norm import measure_rows, take_scales
 from compilefast.ops.primitives import await_inputs
 from compilefast.ops.toolchain import constexpr_function, gl, gluon_jit, hopper, sync_warps, tl
 
@@ -69,8 +65,7 @@ def _fetch_stream(
 @gluon_jit
 def _compute(work: tl.tuple, GROUP: tl.constexpr, PLAN: tl.constexpr, PDL: tl.constexpr) -> None:
     """One warpgroup's 64 rows of each tile."""
-    ring, grid, sizes, scaling, vectors, outputs, staging = work
-    x_vector, handover = scaling
+    ring, grid, sizes, x_scales, vectors, outputs, staging = work
     rows, width, depth = sizes
     accumulates = outputs[3]
     steps = gl.cdiv(depth, PLAN.depth)
@@ -82,7 +77,7 @@ def _compute(work: tl.tuple, GROUP: tl.constexpr, PLAN: tl.constexpr, PDL: tl.co
         row += GROUP * 64
         first = done * steps
         # All that the epilogue reads is requested now, and arrives during the product.
-        if PLAN.bits == 8 and not PLAN.gated:  # noqa: SIM102 (known at compile time, unlike the next)
+        if not PLAN.gated:  # noqa: SIM102 (known at compile time, unlike the next)
             if accumulates != 0:
                 _fetch_stream(outputs, staged, stream_landed, row, column, PLAN)
         columns = load_columns(vectors, column, width, PLAN.main, PLAN)
@@ -91,30 +86,24 @@ def _compute(work: tl.tuple, GROUP: tl.constexpr, PLAN: tl.constexpr, PDL: tl.co
             columns_rest = load_columns(vectors, column + PLAN.main, width, PLAN.rest, PLAN)
 
         index = gl.minimum(row_range(row), rows - 1)
-        if PLAN.bits == 16:
-            main, rest = multiply(ring, first, steps, GROUP, PLAN)
-            scale = take_scales(handover, done, GROUP)
-        elif PLAN.grouped:
-            scales = x_vector + index.to(gl.int64) * steps
+        if PLAN.grouped:
+            scales = x_scales + index.to(gl.int64) * steps
             main, rest = multiply_groups(ring, first, steps, scales, GROUP, PLAN)
             scale = (index * 0 + 1).to(gl.float32)
         else:
-            scale = gl.load(x_vector + index)
+            scale = gl.load(x_scales + index)
             main, rest = multiply(ring, first, steps, GROUP, PLAN)
 
         if PLAN.gated:
             finish_gated(main, scale, columns, outputs, staged[0], row, column, sizes, PLAN)
         else:
-            if PLAN.bits == 8:
-                hopper.mbarrier.wait(stream_landed, done & 1, pred=accumulates != 0)
+            hopper.mbarrier.wait(stream_landed, done & 1, pred=accumulates != 0)
             hopper.tma.store_wait(0)
             sync_warps()
-            finish_linear(main, scale, columns, outputs[0], accumulates, staged[0], row, column, PLAN)
+            finish_linear(main, scale, columns, outputs[0], accumulates, staged[0], row, column)
             if PLAN.rest:
                 column += PLAN.main
-                finish_linear(
-                    rest, scale, columns_rest, outputs[1], accumulates, staged[1], row, column, PLAN
-                )
+                finish_linear(rest, scale, columns_rest, outputs[1], accumulates, staged[1], row, column)
         done += 1  # noqa: SIM113
     hopper.tma.store_wait(0)
 
@@ -139,59 +128,37 @@ def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
     return barriers
 
 
-def _name_in_profiles(specialization: Any) -> str:
-    return "matmul_geglu_kernel" if specialization.constants["PLAN"].gated else "matmul_kernel"
-
-
-@functools.partial(gluon_jit, repr=_name_in_profiles)
+@gluon_jit
 def matmul_kernel(
     x: tl.tensor, weight: tl.tensor, weight_rest: tl.tensor, y: tl.tensor, y_rest: tl.tensor,
-    x_vector: tl.tensor, weight_vector: tl.tensor, bias: tl.tensor, y_scales: tl.tensor,
-    rows: tl.int32, width: tl.int32, depth_vectors: tl.int32, eps: tl.float32, has_x_vector: tl.int32,
-    has_bias: tl.int32, accumulates: tl.int32, has_copy: tl.int32, PLAN: tl.constexpr, PDL: tl.constexpr,
+    x_scales: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y_scales: tl.tensor,
+    rows: tl.int32, width: tl.int32, depth_vectors: tl.int32, has_bias: tl.int32, accumulates: tl.int32,
+    PLAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`matmul.launch` says what the vectors are. With GEGLU, `y_rest` is where the copy of x goes."""
+    """The first five are TMA descriptors. Those named `rest` differ only in the width of their blocks."""
     depth = depth_vectors * 8
     weight_slots, staged = _slots(weight, PLAN.stages), _slots(y, 2)
     rest_slots, staged_rest = weight_slots, staged
     if PLAN.rest:
         rest_slots, staged_rest = _slots(weight_rest, PLAN.stages), _slots(y_rest, 2)
     x_slots = _slots(x, 2 * PLAN.stages)
-    READERS: tl.constexpr = 3 if PLAN.bits == 16 else 2
-    full, empty = _barriers(PLAN.stages, 1), _barriers(PLAN.stages, READERS)
+    full, empty = _barriers(PLAN.stages, 1), _barriers(PLAN.stages, 2)
     ring = x_slots, weight_slots, rest_slots, full, empty
     staging = staged, staged_rest, _barriers(2, 1)
-    row_scales = gl.allocate_shared_memory(gl.float32, [2, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    handover = row_scales, _barriers(2, 1), _barriers(2, 1)
     hopper.fence_async_shared()
     grid = gl.cdiv(rows, PLAN.tile_rows), gl.cdiv(width, PLAN.tile_columns)
     sizes = rows, width, depth
-    vectors = weight_vector, bias, has_bias
+    vectors = weight_scales, bias, has_bias
     outputs = y, y_rest, y_scales, accumulates
-    work = ring, grid, sizes, (x_vector, handover), vectors, outputs, staging
-    sources = x, weight, weight_rest
+    work = ring, grid, sizes, x_scales, vectors, outputs, staging
     FIRST: tl.constexpr = 0
     SECOND: tl.constexpr = 1
-    # The lists give each further partition's warps and registers.
-    if PLAN.bits == 16:
-        norm = x_vector, has_x_vector, eps, y_rest, has_copy
-        gl.warp_specialize(
-            [
-                (_compute, (work, FIRST, PLAN, PDL)),
-                (_compute, (work, SECOND, PLAN, PDL)),
-                (measure_rows, (ring, grid, sizes, norm, handover, PLAN, PDL)),
-                (_fetch, (sources, ring, grid, depth, PLAN, PDL)),
-            ],
-            [4, PLAN.norm_warps, 1],
-            [200, 104, 104] if PLAN.norm_warps == 2 else [192, 88, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_compute, (work, FIRST, PLAN, PDL)),
-                (_compute, (work, SECOND, PLAN, PDL)),
-                (_fetch, (sources, ring, grid, depth, PLAN, PDL)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
+    gl.warp_specialize(
+        [
+            (_compute, (work, FIRST, PLAN, PDL)),
+            (_compute, (work, SECOND, PLAN, PDL)),
+            (_fetch, ((x, weight, weight_rest), ring, grid, depth, PLAN, PDL)),
+        ],
+        [4, 1],  # the warps of the last two
+        [232, 40],  # and their registers
+    )

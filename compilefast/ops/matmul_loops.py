@@ -13,8 +13,8 @@ from compilefast.ops.toolchain import gl, gluon_jit, hopper, sync_warps, tl
 @gluon_jit
 def _zeros(PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     REST: tl.constexpr = PLAN.rest if PLAN.rest else 16
-    main = gl.zeros([64, PLAN.main], gl.float32, accumulator_layout(PLAN.main, PLAN.bits))
-    return main, gl.zeros([64, REST], gl.float32, accumulator_layout(REST, PLAN.bits))
+    main = gl.zeros([64, PLAN.main], gl.float32, accumulator_layout(PLAN.main, 8))
+    return main, gl.zeros([64, REST], gl.float32, accumulator_layout(REST, 8))
 
 
 @gluon_jit
@@ -28,24 +28,14 @@ def tile_origin(tile: tl.tensor, grid: tl.tuple, PLAN: tl.constexpr) -> tuple[tl
 
 
 @gluon_jit
-def arrive(barrier: tl.tensor, wanted: tl.tensor) -> None:
-    sync_warps()  # One thread arrives for all four warps.
-    hopper.mbarrier.arrive(barrier, pred=wanted)
-
-
-@gluon_jit
-def await_slot(ring: tl.tuple, count: tl.tensor, PLAN: tl.constexpr) -> None:
+def _await_slot(ring: tl.tuple, count: tl.tensor, PLAN: tl.constexpr) -> None:
     hopper.mbarrier.wait(ring[3].index(count % PLAN.stages), count // PLAN.stages & 1)
 
 
 @gluon_jit
-def release_slot(ring: tl.tuple, count: tl.tensor, wanted: tl.tensor, PLAN: tl.constexpr) -> None:
-    arrive(ring[4].index(count % PLAN.stages), wanted)
-
-
-@gluon_jit
-def x_slot(ring: tl.tuple, count: tl.tensor, GROUP: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    return ring[0].index(count % PLAN.stages * 2 + GROUP)
+def _release_slot(ring: tl.tuple, count: tl.tensor, wanted: tl.tensor, PLAN: tl.constexpr) -> None:
+    sync_warps()  # One thread arrives for all four warps.
+    hopper.mbarrier.arrive(ring[4].index(count % PLAN.stages), pred=wanted)
 
 
 @gluon_jit
@@ -56,7 +46,7 @@ def _start_product(
     weight = ring[2 if IS_REST else 1].index(count % PLAN.stages)
     if PLAN.gated:
         weight = weight.reshape([PLAN.main, PLAN.depth])
-    x = x_slot(ring, count, GROUP, PLAN)
+    x = ring[0].index(count % PLAN.stages * 2 + GROUP)
     return hopper.warpgroup_mma(x, weight.permute([1, 0]), total, use_acc=not PLAN.grouped, is_async=True)
 
 
@@ -67,19 +57,19 @@ def multiply(
     """Each step starts its products, then waits for those of the step before."""
     main, rest = _zeros(PLAN)
     for step in range(steps):
-        await_slot(ring, first + step, PLAN)
+        _await_slot(ring, first + step, PLAN)
         started = _start_product(ring, first + step, main, False, GROUP, PLAN)
         if PLAN.rest:
             started_rest = _start_product(ring, first + step, rest, True, GROUP, PLAN)
             main, rest = hopper.warpgroup_mma_wait(2, deps=(started, started_rest))
         else:
             main = hopper.warpgroup_mma_wait(1, deps=(started,))
-        release_slot(ring, first + step + PLAN.stages - 1, step > 0, PLAN)
+        _release_slot(ring, first + step + PLAN.stages - 1, step > 0, PLAN)
     if PLAN.rest:
         main, rest = hopper.warpgroup_mma_wait(0, deps=(main, rest))
     else:
         main = hopper.warpgroup_mma_wait(0, deps=(main,))
-    release_slot(ring, first + steps - 1, True, PLAN)
+    _release_slot(ring, first + steps - 1, True, PLAN)
     return main, rest
 
 
@@ -95,13 +85,13 @@ def multiply_groups(
     scale = gl.load(scales)
     for step in range(steps):
         next_scale = gl.load(scales + gl.minimum(step + 1, steps - 1))
-        await_slot(ring, first + step, PLAN)
+        _await_slot(ring, first + step, PLAN)
         started = _start_product(ring, first + step, part, False, GROUP, PLAN)
         started_rest = _start_product(ring, first + step, part_rest, True, GROUP, PLAN)
         part = hopper.warpgroup_mma_wait(1, deps=(started,))
         main += rescale(part, scale, 8)
         part_rest = hopper.warpgroup_mma_wait(0, deps=(started_rest,))
-        release_slot(ring, first + step, True, PLAN)
+        _release_slot(ring, first + step, True, PLAN)
         rest += rescale(part_rest, scale, 8)
         scale = next_scale
     return main, rest

@@ -55,11 +55,11 @@ def jit(function: Callable[..., Any]) -> Any:
     return function if IMPORT_FAILURE else triton.jit(function, do_not_specialize=_sizes(function))
 
 
-def gluon_jit(function: Callable[..., Any], **options: Any) -> Any:
+def gluon_jit(function: Callable[..., Any]) -> Any:
     """`jit` for Gluon. Triton's interpreter runs it as Triton, given stand-ins for `gl` and `hopper`."""
     if INTERPRETED or not HAS_GLUON:
         return jit(function)
-    return gluon.jit(function, do_not_specialize=_sizes(function), **options)
+    return gluon.jit(function, do_not_specialize=_sizes(function))
 
 
 def constexpr_function(function: Callable[..., Any]) -> Any:

@@ -11,7 +11,6 @@ from compilefast.passes.channels_last import move_channels_last
 from compilefast.passes.conv1x1_as_gemm import lower_conv1x1
 from compilefast.passes.conv_gemm import lower_conv3x3
 from compilefast.passes.cross_attention import fuse_cross_attention
-from compilefast.passes.fold_layer_norm import fold_layer_norm
 from compilefast.passes.fold_scale import fold_scale
 from compilefast.passes.fp8_conv import quantize_convs
 from compilefast.passes.fp8_linear import quantize_linears
@@ -21,7 +20,6 @@ from compilefast.passes.gemm_residual import fuse_gemm_residual
 from compilefast.passes.group_norm import fuse_group_norm
 from compilefast.passes.group_norm_moments import emit_moments
 from compilefast.passes.hoist_conditioning import hoist_conditioning
-from compilefast.passes.join_linears import join_linears
 from compilefast.passes.layer_norm import fuse_layer_norm
 from compilefast.passes.merge_lora import merge_lora
 from compilefast.passes.pack_projections import pack_projections
@@ -59,8 +57,6 @@ PASSES: tuple[tuple[str, Callable[[Graph], int]], ...] = (
     ("group_norm_moments", emit_moments),
     ("fp8_conv", quantize_convs),
     ("fp8_linear", quantize_linears),
-    ("fold_layer_norm", fold_layer_norm),
-    ("join_linears", join_linears),
 )
 # What `disable` takes. The last three rewrite no graph: they change what happens around it.
 PASS_NAMES = (*(name for name, _ in PASSES), "overlap_controlnet", "host_timesteps", "image_conversion")
@@ -74,8 +70,6 @@ LOOP_PASSES = (
     "share_halves",
     "winograd_conv",
     "gemm_residual",
-    "fold_layer_norm",
-    "join_linears",
     *FP8_PASSES,
 )
 

@@ -1,4 +1,4 @@
-"""What the passes that rewrite a transformer block's linear layers share."""
+"""Finding the linear layers of a transformer block, from the ops that feed them."""
 
 import operator
 from collections.abc import Callable

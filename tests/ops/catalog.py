@@ -1,8 +1,8 @@
 """The cases of every op, by name."""
 
-from tests.ops import attention_cases, cases, conv_cases, linear_cases, winograd_cases
+from tests.ops import attention_cases, cases, conv_cases, fp8_cases, winograd_cases
 
-_FILES = (cases, attention_cases, conv_cases, linear_cases, winograd_cases)
+_FILES = (cases, attention_cases, conv_cases, fp8_cases, winograd_cases)
 ODD_CASES = {name: case for file in _FILES for name, case in file.ODD_CASES.items()}
 
 

@@ -20,7 +20,7 @@ def runs():
     for index, (name, case) in enumerate((ODD_CASES | RANDOM_CASES).items()):
         table[f"{name}-fp16"] = case, torch.float16, (8, 0, 8, 1)[index % 4]
         # The tensor cores would round fp32 operands, so these leave them to PyTorch.
-        if name in ODD_CASES and not re.search("attention|conv|fp8|moments|normed", name.split("-")[0]):
+        if name in ODD_CASES and not re.search("attention|conv|fp8|moments", name.split("-")[0]):
             table[f"{name}-fp32"] = case, torch.float32, (0, 8)[index % 2]
     return table
 

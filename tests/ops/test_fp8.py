@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from compilefast.ops import dispatch, fp8
-from tests.ops import linear_cases
+from tests.ops import fp8_cases
 from tests.ops.cases import Draw, exact_outputs
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -40,7 +40,7 @@ def test_rows_of_any_magnitude_keep_their_precision(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_outliers_cost_the_feed_forward_no_precision(device):
-    call = linear_cases.fp8_feed_forward_call(Draw(device, torch.bfloat16), (200, 320))
+    call = fp8_cases.fp8_feed_forward_call(Draw(device, torch.bfloat16), (200, 320))
     x, gain, offset, pre_bias, first, bias, _ = call.args
     for vector in (gain, offset, pre_bias):
         vector[7] = 0
@@ -57,7 +57,7 @@ def test_outliers_cost_the_feed_forward_no_precision(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_attention_with_an_outlier_among_its_values(device):
-    call = linear_cases.fp8_attention_call(Draw(device, torch.float16), 100, heads=5, head_size=64)
+    call = fp8_cases.fp8_attention_call(Draw(device, torch.float16), 100, heads=5, head_size=64)
     v = call.args[2]
     v[0, 0, 3] = 2000
     v[1] /= 1000

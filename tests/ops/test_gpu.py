@@ -7,7 +7,7 @@ import torch
 
 from compilefast.ops import dispatch
 from compilefast.ops.precompile import compile_kernels
-from tests.ops import cases, catalog, linear_cases
+from tests.ops import cases, catalog, fp8_cases
 from tests.ops.cases import Draw, check_kernel
 from tests.ops.catalog import model_cases
 
@@ -64,7 +64,6 @@ def test_odd_shapes_and_strides(name):
 def test_large_mean(dtype):
     check_kernel(cases.group_norm_call(Draw("cuda", dtype), (2, 64, 64, 512), mean=300.0))
     check_kernel(cases.skip_layer_norm_call(Draw("cuda", dtype), (2, 64, 320), mean=300.0))
-    check_kernel(linear_cases.normed_linear_call(Draw("cuda", torch.float16), (2, 64, 320), 320, mean=300.0))
 
 
 def test_a_chain_of_dependent_launches_waits_for_its_inputs():
@@ -74,8 +73,7 @@ def test_a_chain_of_dependent_launches_waits_for_its_inputs():
     calls += [cases.linear_geglu_call(draw, shape, width=640), cases.bias_residual_call(draw, shape)]
 
     calls += [
-        linear_cases.normed_linear_call(draw, shape, 640),
-        linear_cases.fp8_feed_forward_call(draw, shape),
+        fp8_cases.fp8_feed_forward_call(draw, shape),
     ]
 
     def chain(after_each):
@@ -107,8 +105,7 @@ def test_indexes_past_2_to_the_31():
         lambda: cases.bias_residual_call(draw, shape),
         lambda: cases.geglu_call(draw, shape),
         lambda: cases.linear_geglu_call(draw, (1650, 1024, 320)),
-        lambda: linear_cases.normed_geglu_call(draw, (1650, 1024, 320), keeps_x=True),
-        lambda: linear_cases.fp8_projection_call(draw, (1650, 1024, 320), 1280),
+        lambda: fp8_cases.fp8_projection_call(draw, (1650, 1024, 320), 1280),
         lambda: cases.attention_call(draw, 1650, 1024, 20, 64),
         lambda: cases.attention_call(draw, 1650, 4096, 8, 40, depth=320),
         lambda: cases.interleave_call(draw, (1650, 16, 16, 1280)),

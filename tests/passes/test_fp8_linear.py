@@ -1,11 +1,11 @@
-"""The passes over a transformer block: a LayerNorm folded away, two layers joined, and FP8."""
+"""The FP8 pass over a transformer block."""
 
 from unittest import mock
 
 import pytest
 import torch.nn.functional as F
 
-from tests.passes.helpers import compiled, matches, randn, step_ops
+from tests.passes.helpers import compiled, matches, randn
 from tests.passes.test_linear_passes import gated
 
 WIDTH = 16
@@ -28,13 +28,13 @@ def transformer(gain, offset, w, b, up, up_bias, down, out, x, prompt, change=No
     hidden = gated(F.linear(norm(stream), up, up_bias))
     stream = stream + F.linear(hidden, down, b)
     result = F.linear(stream.view(-1, WIDTH), out, out[:, 0])
-    return result, {"hidden": hidden, "stream": stream}.get(change, x) * 2
+    return result, (hidden if change == "hidden" else x) * 2
 
 
-def block(change=None, outputs=WIDTH, tokens=9):
-    weights = randn(VECTOR, VECTOR, SQUARE, VECTOR, (288, WIDTH), (288,), (WIDTH, 144), (outputs, WIDTH))
+def block(change=None):
+    weights = randn(VECTOR, VECTOR, SQUARE, VECTOR, (288, WIDTH), (288,), (WIDTH, 144), SQUARE)
     weights = [w / w.shape[1] ** 0.5 if w.ndim == 2 else w for w in weights]
-    return lambda *args: transformer(*args, change), weights, randn((2, tokens, WIDTH), (2, 5, WIDTH))
+    return lambda *args: transformer(*args, change), weights, randn((2, 9, WIDTH), (2, 5, WIDTH))
 
 
 @pytest.fixture
@@ -42,54 +42,6 @@ def fp8():
     """Options for `compiled`. A wrong scale or a lost bias would err by several times this."""
     with mock.patch("compilefast.ops.fp8.why_unfit", return_value=None):
         yield {"precision": "fp8", "conditioning": [1], "relative_error": 0.08}
-
-
-def test_a_block_keeps_no_layer_norm():
-    ops = step_ops(*block(), conditioning=[1])
-    assert "layer_norm" not in ops
-    assert (ops["normed_linear"], ops["normed_linear_geglu"]) == (2, 1)
-
-
-def test_fold_layer_norm_needs_one_reader_and_weights_that_hold_still():
-    def function(w, x, y, moving):
-        shared = F.layer_norm(x, VECTOR)
-        moving_gain, moving_bias = F.layer_norm(y, VECTOR, moving[0]), F.layer_norm(y + moving[1], VECTOR)
-        moving_weight = F.linear(F.layer_norm(x * y, VECTOR), moving)
-        return F.linear(shared, w), shared, F.linear(moving_gain, w), F.linear(moving_bias, w), moving_weight
-
-    assert matches("fold_layer_norm", function, randn(SQUARE), randn((3, WIDTH), (3, WIDTH), SQUARE)) == 0
-
-
-def test_a_folded_norm_reads_the_stream_before_it_is_overwritten():
-    def function(w, b, x):
-        stream = F.linear(x, w, b)
-        normed = F.layer_norm(stream, VECTOR)
-        stream = stream + F.linear(x.tanh(), w, b)
-        return stream, F.linear(normed, w)
-
-    rewrites = compiled(function, randn(SQUARE, VECTOR), randn((3, WIDTH))).rewrites
-    assert (rewrites["gemm_residual"], rewrites["fold_layer_norm"]) == (1, 1)
-
-
-@pytest.mark.parametrize(
-    ("change", "outputs", "expected"),
-    [(None, 16, 1), (None, 8, 1), (None, 24, 0), ("hidden", 16, 0), ("stream", 16, 0)],
-)
-def test_join_linears(change, outputs, expected):
-    with mock.patch("compilefast.ops.normed_linear.MIN_GEGLU_WAVES", 1):
-        assert matches("join_linears", *block(change, outputs, tokens=128)) == expected
-
-
-def test_join_linears_leaves_a_small_map_alone():
-    assert matches("join_linears", *block()) == 0
-
-
-@pytest.mark.parametrize(("width", "expected"), [(640, 1), (1280, 0)])
-def test_fold_layer_norm_by_width(width, expected):
-    def function(w, x):
-        return F.linear(F.layer_norm(x, (width,)), w)
-
-    assert matches("fold_layer_norm", function, randn((8, width)), randn((3, width))) == expected
 
 
 def test_fp8_takes_the_layers_whose_input_a_kernel_can_quantise(fp8):
@@ -121,3 +73,11 @@ def test_fp8_ends_in_a_layer_with_no_residual(fp8):
 
     weights, inputs = randn((288, WIDTH), (WIDTH, 144), VECTOR), randn((2, 9, WIDTH), (1,))
     assert matches("fp8_linear", function, weights, inputs, **fp8) == 2
+
+
+def test_fp8_needs_one_reader_and_a_weight_that_holds_still(fp8):
+    def function(w, x, moving):
+        shared = F.layer_norm(x, VECTOR)
+        return F.linear(shared, w), shared, F.linear(F.layer_norm(x * x, VECTOR), moving)
+
+    assert matches("fp8_linear", function, randn(SQUARE), randn((3, WIDTH), SQUARE), **fp8) == 0

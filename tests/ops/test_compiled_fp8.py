@@ -1,4 +1,4 @@
-"""The GEMMs compiled for real cards, in every tile that their launchers can pick. Needs no GPU."""
+"""The FP8 GEMMs compiled for real cards, in every tile that their launchers can pick. Needs no GPU."""
 
 import re
 from unittest import mock
@@ -9,14 +9,12 @@ import torch
 pytest.importorskip("triton")
 
 from compilefast.ops import dispatch, matmul
-from tests.ops import cases, linear_cases
+from tests.ops import cases, fp8_cases
 from tests.ops.offline import SHARED_MEMORY, compiling_for, resources
 
 CALLS = {
-    "normed_geglu": linear_cases.normed_geglu_call,
-    "normed_linear": lambda draw, shape: linear_cases.normed_linear_call(draw, shape, 3 * shape[-1]),
-    "fp8_projection": lambda draw, shape: linear_cases.fp8_projection_call(draw, shape, shape[-1]),
-    "fp8_feed_forward": linear_cases.fp8_feed_forward_call,
+    "fp8_projection": lambda draw, shape: fp8_cases.fp8_projection_call(draw, shape, shape[-1]),
+    "fp8_feed_forward": fp8_cases.fp8_feed_forward_call,
 }
 
 
@@ -37,15 +35,15 @@ def test_on_hopper_every_tile_fits_and_is_compiled_at_once(name):
     for kernel in compiled:
         ptx = kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_MEMORY[90] and resources(kernel)[1] == 0
-        assert ("wgmma" in ptx) == bool(re.search("matmul|geglu", kernel.name))
+        assert ("wgmma" in ptx) == (kernel.name == "matmul_kernel")
         assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", ptx).start()
 
 
-def test_without_gluon_the_other_kernels_remain():
+def test_without_gluon_the_portable_kernel_runs():
     with mock.patch.object(matmul, "HAS_GLUON", False), compiling_for(90):
         launched = []
         with mock.patch.object(dispatch, "launch", lambda kernel, *_, **__: launched.append(kernel.__name__)):
-            for name in ("normed_geglu", "fp8_projection"):
+            for name in CALLS:
                 CALLS[name](cases.Draw("meta", torch.float16), (64, 320))()
     assert "matmul_kernel" not in launched and launched[-1] == "_fp8_linear_kernel"
 
