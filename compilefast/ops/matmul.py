@@ -15,6 +15,10 @@ from compilefast.ops.operands import as_dense, as_rows, cdiv, flags
 from compilefast.ops.toolchain import HAS_GLUON, GluonDescriptor, gl, tl
 
 MAX_ROWS = 2**30  # TMA coordinates have 32 bits.
+KNOWN_FAULT = (
+    "on Hopper, precision='fp8' sometimes gives NaN, and so a black image, while another process uses the "
+    "same GPU; there, add disable=['fp8_linear']"
+)
 
 
 class Tiles(NamedTuple):

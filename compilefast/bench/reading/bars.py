@@ -81,7 +81,7 @@ BARS = (
     Bar("fused over stock, it/s", _over_stock(FUSED, "step_ms"), 1.10, "{:.2f}x", at_least=True),
     Bar("fused over stock, wall clock", _over_stock(FUSED, "wall_ms"), 1.10, "{:.2f}x", at_least=True),
     Bar(
-        "inductor over stock, wall clock", _over_stock("inductor", "wall_ms"), 0.98, "{:.2f}x", at_least=True
+        "inductor over stock, wall clock", _over_stock("inductor", "wall_ms"), 0.98, "{:.3f}x", at_least=True
     ),
     Bar("fused, first image with empty caches", _first_image("cold"), 30, "{:.1f} s"),
     Bar("fused, first image in a second process", _first_image("warm"), 8, "{:.1f} s"),
