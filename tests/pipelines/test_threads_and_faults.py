@@ -1,3 +1,4 @@
+import copy
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,6 +30,7 @@ def test_four_threads_on_one_unet(twins):
 
     def serve(base, worker):
         own = {"scheduler": type(base.scheduler).from_config(base.scheduler.config)}
+        own["tokenizer"] = copy.deepcopy(base.tokenizer)  # its padding is state, which threads would race on
         pipe = type(base)(**base.components | own, requires_safety_checker=False)
         widths = (64, 48 if worker == 0 else 64, 64)
         return [image(pipe, prompt=f"worker {worker}", width=width) for width in widths]
