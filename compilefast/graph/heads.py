@@ -1,13 +1,24 @@
 """Attention's split of channels into heads, and the way back."""
 
-from torch.fx import Node
+from collections.abc import Iterator
 
-from compilefast.graph.nodes import arguments, aten, is_call, permutation, permuted, reshaped, shape
+from torch.fx import Graph, Node
+
+from compilefast.graph.nodes import arguments, aten, calls_to, is_call, permutation, permuted, reshaped, shape
 
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 
 
-def before_split(node: Node) -> Node | None:
+def unmasked_attentions(graph: Graph) -> Iterator[tuple[Node, Node, Node, Node, float]]:
+    """Each with its q, k and v as they were before their split into heads, and its scale."""
+    for node in calls_to(graph, aten.scaled_dot_product_attention.default):
+        query, key, value, mask, _, is_causal, scale, *_ = arguments(node)
+        q, k, v = _before_split(query), _before_split(key), _before_split(value)
+        if q and k and v and mask is None and not is_causal:
+            yield node, q, k, v, shape(query)[-1] ** -0.5 if scale is None else scale
+
+
+def _before_split(node: Node) -> Node | None:
     """The tensor [batch, tokens, heads * size] that `node` is, split into heads."""
     if permutation(node) != _SWAP_HEADS_AND_TOKENS or not is_call(node.args[0], aten.reshape.default):
         return None

@@ -5,7 +5,7 @@ the same values for any layout, which leaves passes free to change it.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -86,6 +86,15 @@ def calls_to(graph: Graph, *targets: Any) -> Iterator[Node]:
             yield node
 
 
+def depending_on(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    """`sources`, and all that they feed among `nodes`, which are in running order."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 def arguments(node: Node) -> list[Any]:
     """A call's arguments by position, with an ATen op's defaults filled in."""
     if not isinstance(node.target, OpOverload):
@@ -113,12 +122,19 @@ def emit(
     return node
 
 
-def emit_pair(before: Node, target: Callable[..., Any], *args: Any) -> tuple[Node, Node]:
+def emit_outputs(before: Node, specs: tuple[Spec, ...], target: Callable[..., Any], *args: Any) -> list[Node]:
+    """Insert a call that returns a tensor for each of `specs`."""
+    call = emit(before, target, *args)
+    outputs = [emit(before, operator.getitem, call, index) for index in range(len(specs))]
+    call.meta["spec"] = None
+    for output, output_spec in zip(outputs, specs, strict=True):
+        output.meta["spec"] = output_spec
+    return outputs
+
+
+def emit_pair(before: Node, target: Callable[..., Any], *args: Any) -> list[Node]:
     """Insert a call that returns two tensors, both like `before`."""
-    pair = emit(before, target, *args)
-    first, second = emit(before, operator.getitem, pair, 0), emit(before, operator.getitem, pair, 1)
-    pair.meta["spec"] = None
-    return first, second
+    return emit_outputs(before, (spec(before), spec(before)), target, *args)
 
 
 def emit_view(before: Node, target: Any, source: Node, *args: Any, shape: Sequence[int]) -> Node:

@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from compilefast.graph.nodes import Spec, Stage, aten, latest_input_stage, op_name, spec, stage
+from compilefast.graph.nodes import Spec, Stage, aten, depending_on, latest_input_stage, op_name, spec, stage
 from compilefast.graph.routine import Routine
 
 StageFunction = Callable[[list[Tensor]], list[Tensor]]
@@ -75,7 +75,7 @@ def split(graph: Graph, kept: Collection[Stage], late: Collection[Node] = ()) ->
     busy = {stage(node) for node in slots}
     functions = {which: function_for(which, []) for which in sorted(busy)}
     step = [node for node in work if stage(node) is Stage.STEP]
-    opening, functions[Stage.STEP] = _divide_step(step, _depending_on(late, nodes), positions, output)
+    opening, functions[Stage.STEP] = _divide_step(step, depending_on(late, nodes), positions, output)
     return Stages(
         constants=function_for(Stage.CONSTANT, constants),
         functions=functions,
@@ -112,14 +112,6 @@ def _in_running_order(graph: Graph) -> Iterator[Node]:
             elif (node := pending.pop()) not in done:
                 done.add(node)
                 yield node
-
-
-def _depending_on(sources: Collection[Node], nodes: list[Node]) -> set[Node]:
-    found = set(sources)
-    for node in nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _is_view(node: Node) -> bool:

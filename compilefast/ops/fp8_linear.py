@@ -13,7 +13,7 @@ from compilefast.ops import fp8, fp8_linear_kernel, matmul
 from compilefast.ops.fp8_linear_kernel import GROUP
 from compilefast.ops.geglu import geglu_reference
 from compilefast.ops.matmul import Tiles
-from compilefast.ops.operands import cdiv
+from compilefast.ops.operands import MAX_TMA_ROWS, cdiv
 
 TILES = (Tiles(128, 32, stages=5, cost=10.2), Tiles(64, 16, stages=7, cost=6.5))
 GEGLU_TILES = (Tiles(2 * GROUP, 0, stages=4),)
@@ -68,7 +68,7 @@ def fp8_linear_geglu(
 
 def _fits(x: Tensor, like_y: Tensor) -> bool:
     depth = x.shape[-1]
-    return fp8.runs_kernel(like_y) and depth % fp8.ALIGNMENT == 0 and 0 < x.numel() <= matmul.MAX_ROWS * depth
+    return fp8.runs_kernel(like_y) and depth % fp8.ALIGNMENT == 0 and 0 < x.numel() <= MAX_TMA_ROWS * depth
 
 
 def _launch(

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from compilefast.ops import dispatch
 from compilefast.ops.geglu import geglu
-from compilefast.ops.matmul import MAX_ROWS, as_tma_rows
-from compilefast.ops.operands import as_dense, cdiv
+from compilefast.ops.operands import MAX_TMA_ROWS, as_dense, as_tma_rows, cdiv
 from compilefast.ops.primitives import await_inputs, gelu, prefetch
 from compilefast.ops.toolchain import TensorDescriptor, jit, tl
 
@@ -109,5 +108,5 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and weight.shape[0] > 0
         and weight.shape[0] % 16 == 0  # TMA needs rows of whole 16-byte units.
         and weight.shape[1] % 8 == 0
-        and x.numel() // weight.shape[1] <= MAX_ROWS
+        and x.numel() // weight.shape[1] <= MAX_TMA_ROWS
     )

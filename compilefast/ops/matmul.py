@@ -11,10 +11,9 @@ from torch import Tensor
 
 from compilefast.ops import dispatch
 from compilefast.ops.matmul_kernel import matmul_kernel
-from compilefast.ops.operands import as_dense, as_rows, cdiv, flags
+from compilefast.ops.operands import as_dense, as_tma_rows, cdiv, flags
 from compilefast.ops.toolchain import HAS_GLUON, GluonDescriptor, gl, tl
 
-MAX_ROWS = 2**30  # TMA coordinates have 32 bits.
 KNOWN_FAULT = (
     "on Hopper, precision='fp8' sometimes gives NaN, and so a black image, while another process uses the "
     "same GPU; there, add disable=['fp8_linear']"
@@ -103,10 +102,3 @@ def _descriptor(tensor: Tensor, block: list[int]) -> Any:
         shape, strides = [2, rows // 2, width], [rows // 2 * stride, stride, 1]
     layout = gl.NVMMASharedLayout(min(block[-1] * size, 128), 8 * size, len(block))
     return GluonDescriptor(base, shape, strides, block, layout)
-
-
-def as_tma_rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """Rows that start on 16-byte boundaries and do not overlap, and their stride in elements."""
-    vector, width = 16 // tensor.element_size(), tensor.shape[-1]
-    rows, stride = as_rows(tensor, vector, tensor)
-    return (rows.contiguous(), width) if stride * vector < width else (rows, stride * vector)

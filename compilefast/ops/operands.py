@@ -10,6 +10,8 @@ import math
 import torch
 from torch import Tensor
 
+MAX_TMA_ROWS = 2**30  # TMA coordinates have 32 bits.
+
 
 def cdiv(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
@@ -56,3 +58,19 @@ def aligned_or(stand_in: Tensor, *tensors: Tensor | None) -> list[Tensor]:
 
 def flags(*conditions: bool) -> list[int]:
     return [int(condition) for condition in conditions]
+
+
+def as_tma_rows(tensor: Tensor) -> tuple[Tensor, int]:
+    """Rows that start on 16-byte boundaries and do not overlap, and their stride in elements."""
+    vector, width = 16 // tensor.element_size(), tensor.shape[-1]
+    rows, stride = as_rows(tensor, vector, tensor)
+    return (rows.contiguous(), width) if stride * vector < width else (rows, stride * vector)
+
+
+def as_tma_operand(tensor: Tensor) -> Tensor:
+    """The tensor with dense rows that start on 16-byte boundaries, copied only if need be."""
+    *strides, last = tensor.stride()
+    steps = [stride * tensor.element_size() for stride in strides]
+    if last == 1 and all(steps) and math.gcd(tensor.data_ptr(), *steps) % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

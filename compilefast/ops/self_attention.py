@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compilefast.ops import dispatch
-from compilefast.ops.operands import as_rows, cdiv
+from compilefast.ops.operands import as_rows, as_tma_operand, cdiv
 from compilefast.ops.primitives import await_inputs, vector_block
 from compilefast.ops.self_attention_kernel import self_attention_kernel
 from compilefast.ops.toolchain import HAS_GLUON, GluonDescriptor, gl, jit, tl
@@ -91,15 +91,6 @@ def self_attention_reference(q: Tensor, k: Tensor, v: Tensor, heads: int, scale:
     # cuDNN's attention can return NaN for rows that are not aligned.
     q, k, v = (as_tma_operand(tensor).unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(2).contiguous()
-
-
-def as_tma_operand(tensor: Tensor) -> Tensor:
-    """The tensor with dense rows that start on 16-byte boundaries, copied only if need be."""
-    *strides, last = tensor.stride()
-    steps = [stride * tensor.element_size() for stride in strides]
-    if last == 1 and all(steps) and math.gcd(tensor.data_ptr(), *steps) % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _compare_halves(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

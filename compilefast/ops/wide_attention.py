@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from compilefast.ops import dispatch
-from compilefast.ops.operands import cdiv
+from compilefast.ops.operands import as_tma_operand, cdiv
 from compilefast.ops.primitives import await_inputs
-from compilefast.ops.self_attention import as_tma_operand, self_attention_reference
+from compilefast.ops.self_attention import self_attention_reference
 from compilefast.ops.toolchain import TensorDescriptor, jit, tl
 
 MIN_WIDTH = 264  # The libraries have flash kernels up to 256.

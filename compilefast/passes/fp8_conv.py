@@ -15,7 +15,7 @@ from compilefast.graph.nodes import (
     aten,
     calls_to,
     emit,
-    emit_pair,
+    emit_outputs,
     is_only_use,
     is_static,
     reshaped,
@@ -43,13 +43,12 @@ def quantize_convs(graph: Graph) -> int:
         rows, device = shape(weight)[0], spec(x).device
 
         unit = emit(x, e4m3_unit, gain, intercept, math.prod(shape(x)[1:]) // groups)
-        values, row_scales = emit_pair(
-            x, fp8.quantize_rows, reshaped(x, weight, (rows, math.prod(shape(weight)[1:])))
-        )
-        scales = emit(x, aten.mul.Tensor, row_scales, unit)
         unit.meta["spec"] = Spec((), torch.float32, device)
-        values.meta["spec"] = Spec((rows, math.prod(shape(weight)[1:])), fp8.E4M3, device)
-        row_scales.meta["spec"] = scales.meta["spec"] = Spec((rows,), torch.float32, device)
+        matrix = reshaped(x, weight, (rows, math.prod(shape(weight)[1:])))
+        specs = Spec(shape(matrix), fp8.E4M3, device), Spec((rows,), torch.float32, device)
+        values, row_scales = emit_outputs(x, specs, fp8.quantize_rows, matrix)
+        scales = emit(x, aten.mul.Tensor, row_scales, unit)
+        scales.meta["spec"] = spec(row_scales)
 
         node.args = tuple(operands._replace(weight=reshaped(x, values, shape(weight)), scales=scales))
         x.args = (*x.args, unit)

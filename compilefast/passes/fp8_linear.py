@@ -17,6 +17,7 @@ from compilefast.graph.nodes import (
     arguments,
     calls_to,
     emit,
+    emit_outputs,
     is_call,
     replace,
     reshaped,
@@ -31,7 +32,7 @@ from compilefast.ops.layer_norm import fp8_layer_norm, layer_norm
 from compilefast.ops.library import in_e4m3_range, linear_into
 from compilefast.ops.linear_geglu import linear_geglu
 from compilefast.ops.operands import cdiv
-from compilefast.passes.linears import emit_outputs, next_layer, projection_of, weight_and_bias
+from compilefast.passes.linears import next_layer, projection_of, weight_and_bias
 
 
 def quantize_linears(graph: Graph) -> int:

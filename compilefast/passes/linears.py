@@ -1,17 +1,14 @@
 """Finding the linear layers of a transformer block, from the ops that feed them."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Node
 
 from compilefast.graph.nodes import (
-    Spec,
     Stage,
     arguments,
     aten,
-    emit,
     is_call,
     is_plain_linear,
     is_static,
@@ -39,16 +36,6 @@ def next_layer(node: Node) -> Node | None:
     """The `linear` or `linear_into` that takes `node`'s rows, in any shape, if nothing else reads them."""
     view = _last_view(node)
     return _only_layer(view, linear_into) if shape(view)[-1:] == shape(node)[-1:] else None
-
-
-def emit_outputs(before: Node, specs: tuple[Spec, ...], target: Callable[..., Any], *args: Any) -> list[Node]:
-    """Insert a call that returns a tensor for each of `specs`."""
-    call = emit(before, target, *args)
-    outputs = [emit(before, operator.getitem, call, index) for index in range(len(specs))]
-    call.meta["spec"] = None
-    for output, output_spec in zip(outputs, specs, strict=True):
-        output.meta["spec"] = output_spec
-    return outputs
 
 
 def _only_layer(x: Node, *fused: Callable[..., Any]) -> Node | None:

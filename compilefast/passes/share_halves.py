@@ -3,9 +3,9 @@
 So a self-attention that follows no other attention compares them on the GPU, and computes one if it can.
 """
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
-from compilefast.graph.nodes import aten
+from compilefast.graph.nodes import aten, calls_to, depending_on
 from compilefast.ops.cross_attention import cross_attention, projected_cross_attention
 from compilefast.ops.self_attention import guided_self_attention, self_attention
 
@@ -18,14 +18,8 @@ _ATTENTIONS = (
 
 
 def share_halves(graph: Graph) -> int:
-    matches = 0
-    attended: set[Node] = set()
-    for node in graph.nodes:
-        if not attended.isdisjoint(node.all_input_nodes):
-            attended.add(node)
-        elif node.target in _ATTENTIONS:
-            attended.add(node)
-            if node.target is self_attention:
-                node.target = guided_self_attention
-                matches += 1
-    return matches
+    attended = depending_on(calls_to(graph, *_ATTENTIONS), graph.nodes)
+    first = [node for node in calls_to(graph, self_attention) if attended.isdisjoint(node.all_input_nodes)]
+    for node in first:
+        node.target = guided_self_attention
+    return len(first)
