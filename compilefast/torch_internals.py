@@ -25,6 +25,7 @@ MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
 
 
 def call_original(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

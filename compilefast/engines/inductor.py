@@ -16,6 +16,7 @@ from compilefast.graph.nodes import Spec
 from compilefast.options import Options
 from compilefast.runtime.buffers import allocate, copy_all
 from compilefast.runtime.call import Call, require_plain_inference
+from compilefast.runtime.guard import Snapshot
 from compilefast.runtime.reuse import continues
 
 # Past Dynamo's own limit of 8, a few sizes and LoRAs would send a module back to eager in silence.
@@ -48,11 +49,7 @@ class InductorEngine:
         self._timestep: Any = None
 
     def run(self, module: nn.Module, call: Call, timestep: Any) -> Any:
-        # Dynamo guards all but hooks itself. Both guards in full would take longer than a short step.
-        snapshot = self._watch.latest
-        if not (snapshot and continues(self._timestep, timestep) and snapshot.no_hook_was_added()):
-            snapshot = self._watch.current(module)
-        self._timestep = timestep
+        snapshot = self._snapshot(module, timestep)
         require_plain_inference(itertools.chain(snapshot.weights.tensors, call.tensors))
         args, kwargs = call.arguments
         if not self._has_hooks and installs_hooks(kwargs):
@@ -75,6 +72,17 @@ class InductorEngine:
 
     def release(self) -> None:
         internals.dynamo_forget(self._forward)
+
+    def _snapshot(self, module: nn.Module, timestep: Any) -> Snapshot:
+        """Dynamo guards all but hooks itself. Both guards in full would take longer than a short step."""
+        latest, in_loop = self._watch.latest, continues(self._timestep, timestep)
+        self._timestep = timestep
+        if latest and in_loop and latest.no_hook_was_added():
+            return latest
+        # A convolution's weight that has moved may have lost its layout, which would cost a compile.
+        if latest and latest.has_same_objects(module) and latest.filters.are_in_place():
+            return latest
+        return self._watch.current(module)
 
     def _compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         # SDXL casts its VAE to fp32 and back at each image. The weights move, and no graph would last.

@@ -9,15 +9,13 @@ import hashlib
 import operator
 import sys
 import types
-from collections import defaultdict
 from collections.abc import Collection
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
 from compilefast.graph.record import PLAIN_VALUES
-from compilefast.runtime.references import Identities, References
+from compilefast.runtime.references import Identities, References, rounded
 from compilefast.runtime.weights import Weights, is_plain_tensor
 from compilefast.torch_internals import CALL_SLOT, MODULE_CONTENTS, MODULE_HOOKS, registry_entries
 
@@ -38,12 +36,13 @@ class Snapshot:
         # Equal for two states that record the same graph, whatever their weights' values.
         self.structure = hashlib.blake2b(repr(walk.description).encode()).digest()
         self.weights = Weights(walk.tensors)
+        self.filters = Weights([tensor for tensor in walk.tensors if tensor.ndim == 4])
         self.foreign = walk.foreign
         self.classes = frozenset(walk.classes)
         # The root has to stay free to die, so it is asked at each check.
         self._references = References([holder for holder in walk.holders if holder is not module])
-        self._iterables, self._registries, self._hooks = walk.iterables, walk.registries, walk.hooks
-        self._rest = self._what_references_miss(module)
+        self._root = Identities(_contents_of(module))
+        self._hooks = walk.hooks
         self._hook_counts = list(map(len, self._hooks))
 
     def still_holds(self, module: nn.Module) -> bool:
@@ -52,15 +51,14 @@ class Snapshot:
         )
 
     def has_same_objects(self, module: nn.Module) -> bool:
-        return self._references.are_unchanged() and self._what_references_miss(module) == self._rest
+        return self._references.are_unchanged() and self._root.are_still(_contents_of(module))
 
     def no_hook_was_added(self) -> bool:
         return list(map(len, self._hooks)) == self._hook_counts
 
-    def _what_references_miss(self, module: nn.Module) -> Identities:
-        entries = (map(operator.itemgetter(name), owners) for name, owners in self._registries.items())
-        rest = ((type(module),), vars(module).values(), chain.from_iterable(self._iterables), *entries)
-        return Identities(chain(*rest))
+
+def _contents_of(module: nn.Module) -> tuple[Any, ...]:
+    return type(module), *vars(module).values()
 
 
 class _Walk:
@@ -68,8 +66,6 @@ class _Walk:
         self.description: list[Any] = []
         self.tensors: list[Tensor] = []
         self.holders: list[Any] = []  # the objects and containers that must keep their contents
-        self.iterables: list[Collection[Any]] = []  # live views of dicts' keys and of classes' methods
-        self.registries: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.hooks: list[dict[Any, Any]] = []
         self.classes: set[type] = set()
         self.foreign: str | None = None
@@ -80,8 +76,7 @@ class _Walk:
         if type(value) in _EXACT_VALUES:
             self.description.append(value)
         elif isinstance(value, float):
-            # diffusers undoes a call's LoRA scale by dividing, which leaves noise in the last digits.
-            self.description.append(f"{value:.12e}")
+            self.description.append(rounded(value))
         elif isinstance(value, PLAIN_VALUES):
             self.description.append(value)
         elif isinstance(value, tuple):
@@ -116,8 +111,7 @@ class _Walk:
     def _visit_registry(self, registry: nn.Module, entries: str) -> None:
         """It is never called, so only its entries matter. Most modules that a LoRA adds are of this kind."""
         self.description.append(entries)
-        self.holders += (registry, vars(registry)[entries])
-        self.registries[entries].append(vars(registry))
+        self.holders += (registry, vars(registry), vars(registry)[entries])
         self._visit_named(vars(registry)[entries])
 
     def _visit_new(self, value: Any) -> None:
@@ -129,8 +123,6 @@ class _Walk:
             self.description.append((tuple(value.shape), value.dtype, value.device))
         elif isinstance(value, dict):
             self.holders.append(value)
-            if value:
-                self.iterables.append(value)
             self._visit_named(value)
         elif isinstance(value, list | set):
             self.holders.append(value)
@@ -163,7 +155,7 @@ class _Walk:
         """Patching a class changes every instance."""
         if kind not in self._bases:
             self._bases.add(kind)
-            self.iterables.append(vars(kind).values())
+            self.holders.append(vars(kind))
             for name, method in vars(kind).items():
                 may_run = name == "__call__" or not name.startswith("__")
                 if may_run and isinstance(method, types.FunctionType) and _package(method) not in _DECORATORS:

@@ -1,23 +1,33 @@
 """A quick check that many objects still refer to the same things.
 
 A UNet with a LoRA is thousands of modules, and the check has to be shorter than a denoising step.
-The garbage collector's own traversal lists their contents without an iterator for each.
+Most of it is dicts, which are read only after a write. The garbage collector's own traversal lists
+the contents of the rest without an iterator for each.
 """
 
 import ctypes
 import gc
+import operator
 from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, compress
+from types import MappingProxyType
 from typing import Any
+
+from compilefast.runtime.dict_writes import DictWrites, write_may_be_missed
 
 _BORDER = (object(),)  # shows an item that moves from one holder to the next
 # Listing and releasing each touch every item, so a batch has to stay in the cache.
 _HOLDERS_PER_BATCH = 256
 
 
+def rounded(number: float) -> str:
+    """diffusers undoes a call's LoRA scale by dividing, which leaves noise in the last digits."""
+    return f"{number:.12e}"
+
+
 class Identities:
-    """Equal to another if both hold the very same objects. `==` on those would compare values."""
+    """A sequence of objects. `==` on those would compare values."""
 
     def __init__(self, items: Iterable[Any]) -> None:
         self._items = tuple(items)  # kept, so that no other object can take their addresses
@@ -25,33 +35,72 @@ class Identities:
         start, size = id(self._items) + tuple.__basicsize__, len(self._items) * tuple.__itemsize__
         self._addresses = ctypes.string_at(start, size)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identities) and self._addresses == other._addresses
+    def are_still(self, items: Iterable[Any]) -> bool:
+        """Whether these are the very same objects. A float may have given way to an equal one."""
+        now = Identities(items)
+        if now._addresses == self._addresses:
+            return True
+        if len(now._items) != len(self._items):
+            return False
+        pairs = zip(self._items, now._items, strict=True)
+        for old, new in compress(pairs, map(operator.is_not, self._items, now._items)):
+            if not (type(old) is type(new) is float and rounded(old) == rounded(new)):
+                return False
+        self._items, self._addresses = now._items, now._addresses
+        return True
 
 
 class References:
-    """Of a dict it watches the values, and of another object the class and the attribute dict."""
+    """Of a container it watches the contents, and of another object the class and the attribute dict."""
 
     def __init__(self, holders: list[Any]) -> None:
-        # Most are empty tables of hooks, which a glance at their length settles.
-        self._empty = [holder for holder in holders if _is_empty(holder)]
-        holders = [holder for holder in holders if not _is_empty(holder)]
-        starts = range(0, len(holders), _HOLDERS_PER_BATCH)
-        self._batches = [_with_borders(holders[start : start + _HOLDERS_PER_BATCH]) for start in starts]
-        self._contents = list(map(_contents_of, self._batches))
+        dicts, others = [], []
+        for holder in holders:
+            kind = type(holder)
+            if kind is MappingProxyType:
+                dicts += gc.get_referents(holder)
+            elif (kind is dict or kind is OrderedDict) and not write_may_be_missed(holder):
+                dicts.append(holder)
+            else:
+                others.append(holder)
+        self._writes = DictWrites(dicts)
+        self._checked_at = self._writes.stamp()
+        self._dicts, self._others = _Contents(dicts), _Contents(others)
 
     def are_unchanged(self) -> bool:
-        now = map(_contents_of, self._batches)
-        return not any(self._empty) and all(map(Identities.__eq__, now, self._contents))
+        stamp = self._writes.stamp()
+        if stamp != self._checked_at:
+            if not self._dicts.are_unchanged():
+                return False
+            self._checked_at = stamp
+        return self._others.are_unchanged()
 
 
-def _is_empty(holder: Any) -> bool:
-    return type(holder) in (dict, OrderedDict, list, set) and not holder
+class _Contents:
+    def __init__(self, holders: list[Any]) -> None:
+        # Most are empty tables, which a glance at their length settles.
+        self._empty, filled = [], []
+        for holder in holders:
+            is_empty = type(holder) in (dict, OrderedDict, list, set) and not holder
+            (self._empty if is_empty else filled).append(holder)
+        starts = range(0, len(filled), _HOLDERS_PER_BATCH)
+        self._batches = [_Batch(filled[start : start + _HOLDERS_PER_BATCH]) for start in starts]
+
+    def are_unchanged(self) -> bool:
+        return not any(self._empty) and all(map(_Batch.is_unchanged, self._batches))
 
 
-def _contents_of(holders: tuple[Any, ...]) -> Identities:
-    return Identities(gc.get_referents(*holders))
+class _Batch:
+    def __init__(self, holders: list[Any]) -> None:
+        self._with_borders = [_BORDER] * (2 * len(holders))
+        self._with_borders[::2] = holders
+        self._dicts = [holder for holder in holders if isinstance(holder, dict)]
+        self._contents = Identities(self._list())
 
+    def is_unchanged(self) -> bool:
+        return self._contents.are_still(self._list())
 
-def _with_borders(holders: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(chain.from_iterable((holder, _BORDER) for holder in holders))
+    def _list(self) -> list[Any]:
+        contents = gc.get_referents(*self._with_borders)
+        contents += chain.from_iterable(self._dicts)  # the traversal passes over keys that are strings
+        return contents
