@@ -64,7 +64,7 @@ class Accelerator:
         if self._engine:
             self._engine.release()
         self._engine = None
-        self._numbers = Numbers(self._role)
+        self._numbers.forget()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()

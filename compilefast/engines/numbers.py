@@ -31,6 +31,9 @@ class Numbers:
                 replacements[name] = self._tensor(name, value, dtype, sample.device)
         return replacements
 
+    def forget(self) -> None:
+        self._latest.clear()
+
     def _tensor(self, name: str, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         key = (value, dtype, device, torch.is_inference_mode_enabled(), stream)

@@ -5,7 +5,7 @@ from torch import nn
 from compilefast.components import why_unsupported
 from compilefast.engines.layout import restore_layout, to_channels_last
 from compilefast.errors import Unsupported
-from compilefast.runtime.capture import garbage_collection_paused
+from compilefast.runtime.collector import garbage_collection_paused
 from compilefast.runtime.guard import Snapshot
 
 

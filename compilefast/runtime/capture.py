@@ -1,12 +1,13 @@
 """CUDA graph capture that leaves other threads, and the caller's random numbers, alone."""
 
-import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+from compilefast.runtime.collector import garbage_collection_paused
 
 _one_at_a_time = threading.Lock()
 
@@ -25,17 +26,6 @@ def capture(
         finally:
             graph.capture_end()
     return graph, outputs
-
-
-@contextmanager
-def garbage_collection_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

@@ -79,7 +79,8 @@ class References:
 class _Contents:
     def __init__(self, holders: list[Any]) -> None:
         # Most are empty tables, which a glance at their length settles.
-        self._empty, filled = [], []
+        self._empty: list[Any] = []
+        filled: list[Any] = []
         for holder in holders:
             is_empty = type(holder) in (dict, OrderedDict, list, set) and not holder
             (self._empty if is_empty else filled).append(holder)

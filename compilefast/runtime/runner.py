@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from compilefast.graph.record import Recording
 from compilefast.options import Options
 from compilefast.runtime.buffers import Buffers, allocate, copy_all
 from compilefast.runtime.call import Call
-from compilefast.runtime.capture import garbage_collection_paused
+from compilefast.runtime.collector import garbage_collection_paused
 from compilefast.runtime.execution import Execution
 from compilefast.runtime.program import Program, build_program
 from compilefast.runtime.reuse import Visit, describe_visit, first_stale_stage
@@ -51,6 +51,25 @@ class Runner:
     def run(
         self, record: Recorder, structure: Hashable, weights: Weights, call: Call, timestep: Any = None
     ) -> Any:
+        key = (structure, call.signature)
+        is_known = (key, weights.addresses) in self._executions or isinstance(self._programs.get(key), str)
+        with nullcontext() if is_known else garbage_collection_paused():
+            return self._run(record, structure, weights, call, timestep)
+
+    def can_replay(self, structure: Hashable, weights: Weights, call: Call) -> bool:
+        """Whether this call is safe to run on trust, and to throw away if the module has changed."""
+        key = (structure, call.signature)
+        execution = self._executions.get((key, weights.addresses))
+        return (
+            execution is not None
+            and self._programs.get(key) is execution.program
+            and bool(execution.graphs)
+            and not execution.shortfall
+            and not execution.program.written_inputs
+            and weights.are_in_place()
+        )
+
+    def _run(self, record: Recorder, structure: Hashable, weights: Weights, call: Call, timestep: Any) -> Any:
         program = self._programs.get((structure, call.signature))
         if program is None:
             program, structure, weights = self._compile(record, structure, call)
@@ -78,37 +97,22 @@ class Runner:
             copy_all([call.tensors[i] for i in program.written_inputs], outputs[len(program.result.specs) :])
         return program.result.build(outputs)
 
-    def can_replay(self, structure: Hashable, weights: Weights, call: Call) -> bool:
-        """Whether this call is safe to run on trust, and to throw away if the module has changed."""
-        key = (structure, call.signature)
-        execution = self._executions.get((key, weights.addresses))
-        return (
-            execution is not None
-            and self._programs.get(key) is execution.program
-            and bool(execution.graphs)
-            and not execution.shortfall
-            and not execution.program.written_inputs
-            and weights.are_in_place()
-        )
-
     def _compile(
         self, record: Recorder, structure: Hashable, call: Call
     ) -> tuple[Program, Hashable, Weights]:
-        with garbage_collection_paused():  # thousands of new nodes would set off one full sweep after another
-            # Any other error of a recording may come from the arguments' values.
-            with self._not_retrying((structure, call.signature), Unsupported):
-                recording, structure, weights = record()
-            with self._not_retrying((structure, call.signature), Exception), _plain_mode(None):
-                program = build_program(
-                    recording,
-                    weights.tensors,
-                    call.tensors,
-                    call.conditioning,
-                    self._options,
-                    self._in_loop,
-                    call.late,
-                )
-            del recording  # or its nodes would outlive the first sweep, and bring on a full one
+        # Any other error of a recording may come from the arguments' values.
+        with self._not_retrying((structure, call.signature), Unsupported):
+            recording, structure, weights = record()
+        with self._not_retrying((structure, call.signature), Exception), _plain_mode(None):
+            program = build_program(
+                recording,
+                weights.tensors,
+                call.tensors,
+                call.conditioning,
+                self._options,
+                self._in_loop,
+                call.late,
+            )
         self._counters.count_compile(program.rewrites, program.stages.step_ops)
         return program, structure, weights
 
