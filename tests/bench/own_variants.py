@@ -95,3 +95,12 @@ def keeps_its_first_size(pipe):
         return made[0]
 
     pipe._get_add_time_ids = first_time_ids
+
+
+def errs_after_its_first_step(pipe):
+    """By too little to show in the latents, which the last step hardly moves."""
+
+    def spoil(unet, args, output):
+        return (output[0] * (1 if args[1] == pipe.scheduler.timesteps[0] else 1.001),)
+
+    pipe.unet.register_forward_hook(spoil)

@@ -25,7 +25,7 @@ SHORT = ["--suite", "serving", "--device", "cpu", "--models", "sd15", "--steps",
 @pytest.fixture(autouse=True)
 def process_left_as_it_was(monkeypatch, tmp_path):
     for name in ("collect", "freeze"):
-        monkeypatch.setattr(gc, name, lambda: None)
+        monkeypatch.setattr(gc, name, lambda *_: None)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", torch.cuda.CUDAGraph.capture_begin)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -128,6 +128,13 @@ def test_a_stale_size_differs_in_half_precision_too():
     assert not any(check.fault for check in soak.checks_of(workload, eager | reserved, eager, fp32))
     one_late = {"outputs": [eager["outputs"][0], *eager["outputs"][:-1]]}
     assert "missing" in soak.checks_of(workload, one_late | reserved, eager, fp32)[1].fault
+
+
+def test_a_small_fault_in_the_second_step_alone_differs():
+    workload = workload_of({"model": "sd15", "kind": "serving"}, "cpu")
+    eager = session_of(workload, VARIANTS["eager"]).eager_twin()
+    checks = soaked(workload, Variant("late", f"{OWN}errs_after_its_first_step"), (eager, eager))
+    assert all("the unet error" in check.fault for check in checks)
 
 
 def test_a_soak_that_could_not_see_a_stale_lora_does_not_pass(monkeypatch):

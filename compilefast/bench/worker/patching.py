@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 _ABSENT = object()
@@ -37,3 +37,29 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[N
 
     with replaced(owner, name, wrapper):
         yield
+
+
+def calls_intercepted(pipe: Any, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Route a component's calls through ``around(module, *args, **kwargs)``, if `pipe` has that component."""
+    module = getattr(pipe, name, None)
+    if module is None:
+        return nullcontext()
+    return replaced(pipe, name, _StandIn(module, functools.partial(around, module)))
+
+
+class _StandIn:
+    """Passes for `module` in a pipeline, but has its calls go to `call`."""
+
+    def __init__(self, module: Any, call: Callable[..., Any]) -> None:
+        self._module = module
+        self._call = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for the pipelines' isinstance checks
+        return self._module.__class__

@@ -16,7 +16,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from compilefast.bench.models import pipelines_of
-from compilefast.bench.worker.patching import intercepted, replaced
+from compilefast.bench.worker.patching import calls_intercepted, intercepted
 
 # The second call shows whether work that is reused between steps is right.
 CHECKED_CALLS = 2
@@ -42,9 +42,7 @@ class Probe:
                     intercepted(pipe, "encode_prompt", partial(self._encode, f"{prefix}text"))
                 )
                 for name in ("controlnet", "unet"):
-                    if (module := getattr(pipe, name, None)) is not None:
-                        stand_in = _StandIn(module, partial(self._denoise, prefix + name, module))
-                        stack.enter_context(replaced(pipe, name, stand_in))
+                    stack.enter_context(calls_intercepted(pipe, name, partial(self._denoise, prefix + name)))
             stack.enter_context(intercepted(getattr(pipes[-1], "vae", None), "decode", self._decode))
             model(**kwargs)
         return {name: np.concatenate(parts) for name, parts in self._outputs.items()}
@@ -104,24 +102,6 @@ class Probe:
 
     def _keep(self, name: str, tensor: torch.Tensor) -> None:
         self._outputs[name].append(tensor.float().cpu().numpy().flatten())
-
-
-class _StandIn:
-    """Passes for `module` in a pipeline, but has its calls go to `call`."""
-
-    def __init__(self, module: Any, call: Callable[..., Any]) -> None:
-        self._module = module
-        self._call = call
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for the pipelines' isinstance checks
-        return self._module.__class__
 
 
 def _flop_counter() -> FlopCounterMode:

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from compilefast.bench.results import Request, Timed, Workload
 from compilefast.bench.variants import Variant
 from compilefast.bench.worker import timing
 from compilefast.bench.worker.loras import Loras
-from compilefast.bench.worker.patching import intercepted
+from compilefast.bench.worker.patching import calls_intercepted, intercepted
 from compilefast.bench.worker.session import Session
 
 # Whole images would be gigabytes. An odd stride meets every phase of the decoder's upsamplers, and one
@@ -115,22 +114,33 @@ class ServingSession(Session):
         return Timed(request, sample.wall_ms, setup_ms, finite)
 
     def _outputs(self, request: Request, seed: int) -> Outputs:
-        kept = {}
+        kept: dict[str, torch.Tensor] = {}
 
-        def keep(
-            name: str, method: Callable[..., Any], first: torch.Tensor, *args: Any, **kwargs: Any
-        ) -> Any:
-            kept[name] = first.clone()
-            return method(first, *args, **kwargs)
+        def model_input(scale: Callable[..., Any], latents: torch.Tensor, timestep: Any) -> torch.Tensor:
+            """After the first step, every run's is the same again, so that no error is carried into it."""
+            if "unet" not in kept:
+                return scale(latents, timestep)
+            noise = self._noise(request, len(self._soak) + seed)
+            return torch.cat([noise] * (len(latents) // len(noise)))
+
+        def denoise(unet: Any, *args: Any, **kwargs: Any) -> Any:
+            """The last step hardly moves the latents, so a fault in it shows only in its own output."""
+            output = unet(*args, **kwargs)
+            kept["unet"] = output[0].clone()
+            return output
+
+        def decode(method: Callable[..., Any], latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            kept["latents"] = latents.clone()
+            return method(latents, *args, **kwargs)
 
         kwargs = self._request_kwargs(request, seed, traffic.SOAK_STEPS)
-        # The last step hardly moves the latents, so a fault in it shows only in its own prediction.
+        kwargs |= {"latents": self._noise(request, seed), "output_type": "pt"}
         with (
-            intercepted(self.model.scheduler, "step", partial(keep, "last step")),
-            intercepted(self.model.vae, "decode", partial(keep, "latents")),
+            intercepted(self.model.scheduler, "scale_model_input", model_input),
+            calls_intercepted(self.model, "unet", denoise),
+            intercepted(self.model.vae, "decode", decode),
         ):
-            images = self.model(**kwargs, latents=self._noise(request, seed), output_type="pt").images
-        kept["image"] = images[..., ::PIXEL_STRIDE, ::PIXEL_STRIDE]
+            kept["image"] = self.model(**kwargs).images[..., ::PIXEL_STRIDE, ::PIXEL_STRIDE]
         return {name: tensor.float().contiguous().cpu().numpy() for name, tensor in kept.items()}
 
     def _noise(self, request: Request, seed: int) -> torch.Tensor:
