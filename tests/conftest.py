@@ -6,6 +6,7 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--engine", default="fused", help="the engine for tests/pipelines; inductor takes hours")
+    parser.addoption("--inductor-mode", default="default", help="`lite` generates no kernels, and is quicker")
 
 
 def pytest_configure():
