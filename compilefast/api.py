@@ -1,7 +1,6 @@
 """The public functions."""
 
 import gc
-import logging
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -23,8 +22,7 @@ from compilefast.engines import host_timesteps
 from compilefast.engines.accelerator import accelerator_of, install, uninstall
 from compilefast.engines.image_conversion import convert_on_device, convert_on_host
 from compilefast.explanation import explanation_table
-from compilefast.ops import matmul
-from compilefast.options import Options, parse_options
+from compilefast.options import parse_options
 from compilefast.torch_internals import is_torch_compiled
 
 Target = TypeVar("Target")
@@ -43,7 +41,6 @@ def compile(target: Target, **options: Any) -> Target:
             raise ValueError(f"{name} is already compiled by torch.compile; pass the original module")
     if parsed.precision == "fp8" and not any(role_of(module).timestep for module in components.values()):
         raise ValueError("precision='fp8' needs a UNet or a ControlNet")
-    _warn_of_known_faults(parsed)
     for name, module in components.items():
         existing = accelerator_of(module)
         if existing is None or existing.options != parsed:
@@ -99,13 +96,6 @@ def component_reports(target: Any) -> list[ComponentReport]:
         for name, module in find_components(target).items()
         if (found := accelerator_of(module))
     ]
-
-
-def _warn_of_known_faults(options: Options) -> None:
-    if options.precision == "fp8" and "fp8_linear" not in options.disable:
-        devices = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-        if any(map(matmul.is_available, devices)):
-            logging.getLogger("compilefast").warning("compilefast: %s", matmul.KNOWN_FAULT)
 
 
 def _look_after_scheduler(pipe: Any, modules: Iterable[nn.Module], wanted: bool) -> None:

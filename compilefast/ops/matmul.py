@@ -14,11 +14,6 @@ from compilefast.ops.matmul_kernel import matmul_kernel
 from compilefast.ops.operands import as_dense, as_tma_rows, cdiv, flags
 from compilefast.ops.toolchain import HAS_GLUON, GluonDescriptor, gl, tl
 
-KNOWN_FAULT = (
-    "on Hopper, precision='fp8' sometimes gives NaN, and so a black image, while another process uses the "
-    "same GPU; there, add disable=['fp8_linear']"
-)
-
 
 class Tiles(NamedTuple):
     main: int  # The product's columns, as two powers of two.

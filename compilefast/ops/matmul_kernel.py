@@ -144,7 +144,12 @@ def matmul_kernel(
     x_slots = _slots(x, 2 * PLAN.stages)
     full, empty = _barriers(PLAN.stages, 1), _barriers(PLAN.stages, 2)
     ring = x_slots, weight_slots, rest_slots, full, empty
-    staging = staged, staged_rest, _barriers(2, 1)
+    # No barrier may be set up and go unused. Triton would give its memory to other data, and the GPU
+    # writes its own copy of a barrier back there whenever it switches to another process.
+    stream_landed = full
+    if not PLAN.gated:
+        stream_landed = _barriers(2, 1)
+    staging = staged, staged_rest, stream_landed
     hopper.fence_async_shared()
     grid = gl.cdiv(rows, PLAN.tile_rows), gl.cdiv(width, PLAN.tile_columns)
     sizes = rows, width, depth

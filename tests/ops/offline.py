@@ -49,3 +49,11 @@ def resources(kernel):
         )
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
     return int(registers), int(stack)
+
+
+def barriers_with_reusable_memory(kernel):
+    """Those that no partition of a Gluon kernel takes. Triton may place other data on top of them."""
+    ir = kernel.asm["ttgir"]
+    barriers = set(re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<\d+x1xi64", ir))
+    assert barriers
+    return barriers - set(re.search(r"ttg\.warp_specialize\((.*?)\)", ir)[1].split(", "))

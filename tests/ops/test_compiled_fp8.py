@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from compilefast.ops import dispatch, matmul
 from tests.ops import cases, fp8_cases
-from tests.ops.offline import SHARED_MEMORY, compiling_for, resources
+from tests.ops.offline import SHARED_MEMORY, barriers_with_reusable_memory, compiling_for, resources
 
 CALLS = {
     "fp8_projection": lambda draw, shape: fp8_cases.fp8_projection_call(draw, shape, shape[-1]),
@@ -36,6 +36,7 @@ def test_on_hopper_every_tile_fits_and_is_compiled_at_once(name):
         ptx = kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_MEMORY[90] and resources(kernel)[1] == 0
         assert ("wgmma" in ptx) == (kernel.name == "matmul_kernel")
+        assert kernel.name != "matmul_kernel" or not barriers_with_reusable_memory(kernel)
         assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", ptx).start()
 
 

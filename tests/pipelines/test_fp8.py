@@ -35,16 +35,6 @@ def test_refused_before_anything_changes(capabilities, reason):
     assert vars(pipe.unet) == attributes
 
 
-@pytest.mark.parametrize(
-    ("capability", "disable", "warns"),
-    [((9, 0), [], True), ((9, 0), ["fp8_linear"], False), ((8, 9), [], False)],
-)
-def test_the_known_fault_is_announced_where_it_applies(capability, disable, warns, caplog):
-    with machine_with(capability), mock.patch("compilefast.ops.matmul.HAS_GLUON", True):
-        compilefast.compile(tiny("sd15"), precision="fp8", disable=disable)
-    assert ("another process" in caplog.text) == warns
-
-
 def test_a_model_on_an_unfit_device_says_so():
     with machine_with((8, 0), (8, 9)):
         pipe, strict = (compilefast.compile(tiny("sd15"), precision="fp8", strict=s) for s in (False, True))
