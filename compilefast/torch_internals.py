@@ -1,5 +1,6 @@
 """Every use of a private torch API, so that a torch upgrade has one file to check."""
 
+import ctypes
 import functools
 import itertools
 import operator
@@ -147,8 +148,11 @@ def share_inductor_graphs_with_this_thread() -> None:
 
     empty: dict[str, Any] = {"tree_manager_containers": {}, "tree_manager_locks": defaultdict(threading.Lock)}
     for name, default in empty.items():
-        shared = _cuda_graph_trees.setdefault(name, getattr(local, name, default))
-        vars(local).setdefault(name, shared)
+        if name not in _cuda_graph_trees:
+            _cuda_graph_trees[name] = getattr(local, name, default)
+            # When the thread that made it ends, torch 2.11 drops a reference that it never took.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(_cuda_graph_trees[name]))
+        vars(local).setdefault(name, _cuda_graph_trees[name])
 
 
 def inductor_graph_count(device: torch.device) -> int:

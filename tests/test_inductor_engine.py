@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch._inductor.config
@@ -76,3 +79,19 @@ def test_a_hook_added_in_the_middle_of_the_loop_is_not_ignored(configs):
     pair = Twins("sd15", "cpu", engine="inductor")
     pair.check(falls_back="custom Python code", callback_on_step_end=add_hook, output_type="latent")
     assert compilefast.stats(pair.fast.unet).fast_calls == 1
+
+
+def test_inductors_graphs_outlive_the_thread_that_first_used_them():
+    program = """
+import sys, threading, time
+from compilefast import torch_internals as internals
+worker = threading.Thread(target=internals.share_inductor_graphs_with_this_thread)
+worker.start()
+worker.join()
+time.sleep(0.5)  # its C++ state is destroyed after `join` returns
+overwrites_freed_memory = [{"other": number} for number in range(1000)]
+internals.share_inductor_graphs_with_this_thread()
+from torch._inductor.cudagraph_trees import local
+print(local.tree_manager_containers, len(local.tree_manager_locks))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "{} 0\n"
