@@ -42,6 +42,13 @@ def test_the_headline_run_on_an_80_gb_card():
         assert max(index for role, index in places if role != "timed") < timed[0]
 
 
+def test_a_quick_cold_start_waits_until_few_long_compiles_are_left():
+    for wave in waves(jobs_of("headline"), 1000 * GIB):
+        startups = [job.variant.startup for job in wave if job.role == "cold"]
+        assert startups.count("seconds") <= 2
+        assert "seconds" not in startups or startups.count("minutes") <= 2
+
+
 def test_a_small_card_splits_a_model_but_keeps_the_close_races_together():
     order = waves(jobs_of("headline", has_filled_cache=True, models=["sd15"]), 19 * GIB)
     assert [[job.variant.name for job in wave] for wave in order][1:] == [

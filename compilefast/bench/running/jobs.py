@@ -18,6 +18,7 @@ DECODE_SHARE = 0.7  # the part of that which only the decoder needs
 DECODES_AT_ONCE = 2
 # A start-up of seconds keeps the GPU or many cores busy, so more than this many at once would stretch it.
 MAX_QUICK_STARTS = 2
+MAX_COMPILES_BESIDE_QUICK_START = 2  # each of Inductor's takes several cores in bursts
 LORAS_SHARE = 0.15  # a soak's LoRAs
 MERGED_SHARE = 0.3  # the weights that they are merged into
 
@@ -152,7 +153,7 @@ def _candidates(jobs: list[Job], budget: float) -> list[list[Job]]:
     preparing = [job for job in waiting if job.role != "timed" or _has_room_ahead(job, jobs, budget)]
     if first_tries := [job for job in preparing if not job.alone]:
         # One that has to wait for its turn should hold no memory meanwhile.
-        has_turn = sum(job.admitted and job.is_quick_cold for job in jobs) < MAX_QUICK_STARTS
+        has_turn = _has_room_for_quick_cold(jobs)
         return [[job] for job in first_tries if has_turn or not job.is_quick_cold]
     present = [job for job in jobs if job.admitted and not is_awaiting_its_group(job, jobs)]
     if present and all(job.next_command is None for job in present):
@@ -166,6 +167,12 @@ def _candidates(jobs: list[Job], budget: float) -> list[list[Job]]:
     timed = [sorted(batch, key=lambda job: job.variant.startup == "none") for batch in batches.values()]
     # A second try may take minutes with the whole device, so all that can be timed goes before it.
     return timed + [[job] for job in preparing]
+
+
+def _has_room_for_quick_cold(jobs: list[Job]) -> bool:
+    cold = [job for job in jobs if job.admitted and job.role == "cold"]
+    quick = sum(job.is_quick_cold for job in cold)
+    return quick < MAX_QUICK_STARTS and len(cold) - quick <= MAX_COMPILES_BESIDE_QUICK_START
 
 
 def _has_room_ahead(job: Job, jobs: list[Job], budget: float) -> bool:
