@@ -97,6 +97,9 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--resume", action="store_true", help="go on with the unfinished rows of the result file")
     add("--retry-failed", action="store_true", help="with --resume, measure failed rows again too")
+    add(
+        "--redo", action="store_true", help="measure these rows again in the result file, and keep its others"
+    )
     add(AND, action="store_true", help="the flags after it are another run's; all runs share the machine")
     add("--device", type=str.lower, choices=("cuda", "cpu"), help="default: cuda, if there is one")
     add("--jobs", type=_positive(int), help="workers that may be busy at once (default: 3/4 of the cores)")

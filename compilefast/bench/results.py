@@ -222,6 +222,15 @@ class Environment:
         return self.gpu or self.cpu
 
 
+@dataclass(frozen=True)
+class Continuation:
+    """A later command that measured rows of the same file."""
+
+    command: str
+    started: str
+    environment: Environment
+
+
 @dataclass
 class Run:
     format_version: int
@@ -233,6 +242,7 @@ class Run:
     suite: str | None = None
     rounds: int = 0
     caches: str = "both"
+    continuations: list[Continuation] = field(default_factory=list)
 
 
 def write(run: Run, path: Path) -> None:

@@ -1,12 +1,14 @@
 """Whole commands on a made-up H100, whose workers only let time pass."""
 
 import tempfile
+from dataclasses import replace
 
 import pytest
 
 from compilefast.bench import results
 from compilefast.bench.reading import render
 from compilefast.bench.results import CRASHED, OUT_OF_MEMORY, TIMED_OUT
+from compilefast.bench.running import environment, plan
 from compilefast.bench.running.ledger import Ledger
 from tests.bench.scripted import TIMED_COMMANDS, Machine
 
@@ -61,6 +63,31 @@ def test_two_runs_of_one_workload_keep_their_own_files_and_resume(machine, bench
     assert bench("--resume", "--variants", "eager,xformers", *words, "--resume")[0] == 0
     assert results.read("a.json").rows[:2] == quick.rows and results.read("b.json") == noise
     assert results.read("a.json").rows[2].status == "ok"
+
+
+def test_redo_replaces_only_the_commands_rows_and_says_so(machine, bench, monkeypatch):
+    words = ["--variants", "eager,fused", "--rounds", "2", "-o", "a.json"]
+    assert bench("--models", "sd15,sd21", *words)[0] == 0
+    first = results.read("a.json")
+    monkeypatch.setattr(environment, "describe", lambda device: replace(first.environment, commit="abc123"))
+    machine.history.clear()
+    redo = ["--models", "sd21", *words, "--redo"]
+    assert bench(*redo)[0] == 0
+    second = results.read("a.json")
+    assert {command.workload.model for command in machine.history} == {"sd21"}
+    assert second.rows[:2] == first.rows[:2] and second.command == first.command
+    for row in second.rows[2:]:
+        assert (row.status, len(row.samples), row.notes) == ("ok", 2, ["measured at commit abc123"])
+    report = bench("report", "a.json", "--format", "markdown")[1]
+    assert " ".join(redo) in report and "at commit abc123, on Some CPU" in report
+
+    machine.history.clear()
+    assert bench(*redo, "--resume")[0] == 0
+    assert not machine.history and results.read("a.json") == second
+
+    monkeypatch.setattr(plan, "why_unavailable", lambda variant, device: "it is not installed")
+    assert "cannot redo eager: it is not installed" in bench(*redo)[2]
+    assert results.read("a.json") == second
 
 
 @pytest.mark.parametrize("status", [CRASHED, TIMED_OUT, OUT_OF_MEMORY])

@@ -111,6 +111,7 @@ def test_a_legacy_encoding_is_refused_with_its_line(tmp_path):
         ("--checkpoint .", "belongs to one model"),
         ("--models sdxl-refiner --steps 3", "give 4 to 999"),
         ("--retry-failed", "goes with --resume"),
+        ("--redo", "needs the result file"),
         ("reprot", "valid choices: run, report"),
     ],
 )

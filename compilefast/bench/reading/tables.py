@@ -31,7 +31,11 @@ def environment_table(run: Run) -> Table:
         "started": run.started,
         "rounds": str(run.rounds),
     }
-    return Table("The run", ["what", "value"], [list(fact) for fact in facts.items()], text_columns=2)
+    lines = [list(fact) for fact in facts.items()]
+    for later in run.continuations:
+        where = f"commit {later.environment.commit or 'unknown'}, on {later.environment.cpu}"
+        lines += [["continued", f"{later.started}, at {where}"], ["with", later.command]]
+    return Table("The run", ["what", "value"], lines, text_columns=2)
 
 
 def speed_table(workload: Workload, rows: Rows) -> Table:

@@ -78,11 +78,16 @@ def _plan(
     cases = plan.cases_of(settings, machine.device)
     record = _new_run(settings, machine, cases, arguments.command_line)
     if earlier is not None:
-        plan.resume(earlier, record, cases, arguments.retry_failed)
+        plan.resume(earlier, record, cases, partial(_is_replaced, arguments))
         record = earlier
     ledger = Ledger(record, arguments.output or _default_output(record))
     folder = Path(tempfile.gettempdir(), f"compilefast-bench-{uuid.uuid5(uuid.NAMESPACE_OID, record.id).hex}")
     return Part(ledger, folder, settings.prompts, arguments.profile), cases
+
+
+def _is_replaced(arguments: argparse.Namespace, row: Row) -> bool:
+    """With `--resume`, a `--redo` that was cut off goes on rather than begins again."""
+    return bool(arguments.retry_failed and row.failed) if arguments.resume else True
 
 
 def _has_filled_cache(part: Part, row: Row) -> bool:
@@ -125,19 +130,21 @@ def _run_until_interrupted(runner: Runner) -> bool:
 
 
 def _earlier_run(arguments: argparse.Namespace) -> Run | None:
-    """The run to resume, if any. Without `--resume`, only a finished result file is ever replaced."""
+    """The run to resume or redo, if any. Otherwise only a finished result file is ever replaced."""
     path = arguments.output
     if arguments.retry_failed and not arguments.resume:
         raise BadInput("--retry-failed goes with --resume")
     if arguments.resume and path is None:
         raise BadInput("--resume needs the file to go on with: give -o FILE")
+    if arguments.redo and not (path and path.is_file()):
+        raise BadInput("--redo needs the result file whose rows it replaces: give -o FILE")
     if path is None or not path.exists() or (path.is_file() and path.stat().st_size == 0):
         return None
     try:
         earlier = results.read(path)
     except BadInput as error:
         raise BadInput(f"{error}; choose another file for -o") from error
-    if arguments.resume:
+    if arguments.resume or arguments.redo:
         return earlier
     if any(row.status == PENDING for row in earlier.rows):
         raise BadInput(f"{path} holds an unfinished run; add --resume, delete it, or choose another file")

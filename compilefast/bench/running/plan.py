@@ -11,7 +11,7 @@ import huggingface_hub
 from compilefast.bench.catalog import CIFAR10_CHECKPOINT
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import portable
-from compilefast.bench.results import PENDING, SERVING, SKIPPED, Row, Run, Serving, Workload
+from compilefast.bench.results import OK, PENDING, SERVING, SKIPPED, Continuation, Row, Run, Serving, Workload
 from compilefast.bench.running.jobs import TWINS, Job, longest_first
 from compilefast.bench.running.ledger import add_note
 from compilefast.bench.settings import Settings, workload_of
@@ -54,8 +54,8 @@ def cases_of(settings: Settings, device: str) -> list[Case]:
     return cases
 
 
-def resume(earlier: Run, fresh: Run, cases: list[Case], retry_failed: bool) -> None:
-    """Have `cases` go on from the rows of `earlier`, to which any new ones are added."""
+def resume(earlier: Run, fresh: Run, cases: list[Case], is_replaced: Callable[[Row], bool]) -> None:
+    """Have `cases` go on from the rows of `earlier`, or anew where `is_replaced`. New ones are added."""
     for what, before, now in (
         ("hardware", earlier.environment.hardware, fresh.environment.hardware),
         ("library versions", earlier.environment.versions, fresh.environment.versions),
@@ -72,7 +72,9 @@ def resume(earlier: Run, fresh: Run, cases: list[Case], retry_failed: bool) -> N
             earlier.rows.append(case.row)
             continue
         row = earlier.rows[places[case.row.key]]
-        if row.status == SKIPPED or (retry_failed and row.failed):
+        if row.status == OK and case.row.status == SKIPPED and is_replaced(row):
+            raise BadInput(f"cannot redo {row.variant}: {case.row.cause}; leave it out with --variants")
+        if row.status == SKIPPED or is_replaced(row):
             earlier.rows[places[row.key]] = case.row
         elif row.definition != case.row.definition:
             raise BadInput(f"cannot resume: the file defines the variant {row.variant!r} in another way")
@@ -81,7 +83,10 @@ def resume(earlier: Run, fresh: Run, cases: list[Case], retry_failed: bool) -> N
             raise BadInput(f"cannot resume: the file has {planned}")
         else:
             case.row = row
-    for row in (case.row for case in cases if case.row.status == PENDING):
+    pending = [case.row for case in cases if case.row.status == PENDING]
+    if pending:
+        earlier.continuations.append(Continuation(fresh.command, fresh.started, fresh.environment))
+    for row in pending:
         if row.samples:
             add_note(row, f"resumed in a new process after round {len(row.samples)}")
         if fresh.environment.commit != earlier.environment.commit:
