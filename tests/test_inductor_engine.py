@@ -58,6 +58,25 @@ def test_hidden_states_do_not_break_the_graph(configs):
     assert len(configs) == 1
 
 
+def test_a_cast_is_seen_though_the_inputs_keep_their_dtype(configs):
+    eager, fast = tiny("sd15").text_encoder, tiny("sd15").text_encoder
+    compilefast.compile(fast, engine="inductor", strict=True)
+    tokens = torch.randint(100, (1, 77))
+    with torch.no_grad():
+        for dtype in (torch.float32, torch.bfloat16, torch.float32):
+            torch.testing.assert_close(fast.to(dtype)(tokens)[0], eager.to(dtype)(tokens)[0])
+    assert len(configs) == 2
+
+
+def test_new_strides_at_the_same_address_are_seen(configs):
+    model = compilefast.compile(nn.Sequential(nn.Linear(4, 4)), engine="inductor", strict=True)
+    with torch.no_grad():
+        model(torch.ones(4))
+        model[0].weight.data = model[0].weight.data.t()
+        model(torch.ones(4))
+    assert len(configs) == 2  # generated code would read it with the old ones
+
+
 def test_a_hook_added_later_is_not_ignored(configs):
     model = compilefast.compile(
         Decoder(4, block_out_channels=(8,), norm_num_groups=2).eval(), engine="inductor"

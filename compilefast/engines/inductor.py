@@ -31,8 +31,9 @@ def config_patches(options: Options, use_graphs: bool = True) -> dict[str, Any]:
     return {**ours, **options.inductor_config}
 
 
-def _forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return internals.call_original(module, *args, **kwargs)
+def _forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], forms: bytes) -> Any:
+    # In torch 2.11, Dynamo misses a weight's new dtype or strides. A branch on `forms` makes it guard them.
+    return internals.call_original(module, *args, **kwargs) if forms else None
 
 
 class InductorEngine:
@@ -52,8 +53,9 @@ class InductorEngine:
         snapshot = self._snapshot(module, timestep)
         require_plain_inference(itertools.chain(snapshot.weights.tensors, call.tensors))
         args, kwargs = call.arguments
+        inputs = module, args, kwargs, snapshot.weights.forms
         if not self._has_hooks and installs_hooks(kwargs):
-            _forward(module, args, kwargs)  # in eager, as it takes a lock that would break the graph
+            _forward(*inputs)  # in eager, as it takes a lock that would break the graph
             self._has_hooks = True
         device = next((tensor.device for tensor in call.tensors if tensor.is_cuda), None)
         with (
@@ -62,11 +64,11 @@ class InductorEngine:
             xformers_read_as_attention(module, snapshot.classes),
         ):
             if device is None:
-                return self._copied_out(self._compiled(module, args, kwargs))
+                return self._copied_out(self._compiled(*inputs))
             internals.share_inductor_graphs_with_this_thread()
             graphs_before = internals.inductor_graph_count(device)
             torch.compiler.cudagraph_mark_step_begin()
-            result = self._copied_out(self._compiled(module, args, kwargs))
+            result = self._copied_out(self._compiled(*inputs))
             self._counters.count("captures", max(0, internals.inductor_graph_count(device) - graphs_before))
             return result
 
@@ -74,13 +76,10 @@ class InductorEngine:
         internals.dynamo_forget(self._forward)
 
     def _snapshot(self, module: nn.Module, timestep: Any) -> Snapshot:
-        """Dynamo guards all but hooks itself. Both guards in full would take longer than a short step."""
+        """Within a loop, Dynamo's guards do for all but hooks. Both in full would outlast a short step."""
         latest, in_loop = self._watch.latest, continues(self._timestep, timestep)
         self._timestep = timestep
         if latest and in_loop and latest.no_hook_was_added():
-            return latest
-        # A convolution's weight that has moved may have lost its layout, which would cost a compile.
-        if latest and latest.has_same_objects(module) and latest.filters.are_in_place():
             return latest
         return self._watch.current(module)
 

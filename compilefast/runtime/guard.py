@@ -36,7 +36,6 @@ class Snapshot:
         # Equal for two states that record the same graph, whatever their weights' values.
         self.structure = hashlib.blake2b(repr(walk.description).encode()).digest()
         self.weights = Weights(walk.tensors)
-        self.filters = Weights([tensor for tensor in walk.tensors if tensor.ndim == 4])
         self.foreign = walk.foreign
         self.classes = frozenset(walk.classes)
         # The root has to stay free to die, so it is asked at each check.

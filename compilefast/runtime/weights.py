@@ -1,5 +1,6 @@
 """A module's tensors, with the two facts that decide what can be reused: where they are, and versions."""
 
+import functools
 import hashlib
 import operator
 from typing import Any
@@ -27,6 +28,12 @@ class Weights:
         baked_in = self._facts[Tensor.data_ptr], self._facts[Tensor.stride]
         self.addresses = hashlib.blake2b(repr(baked_in).encode()).digest()
         self._versioned = not any(map(Tensor.is_inference, tensors))
+
+    @functools.cached_property
+    def forms(self) -> bytes:
+        """Equal for weights that one piece of generated code can read."""
+        facts = [self._facts[read] for read in _FORM], [tensor.device for tensor in self.tensors]
+        return hashlib.blake2b(repr(facts).encode()).digest()
 
     def are_in_place(self) -> bool:
         """The part of the guard that a replay cannot go without: no weight was freed."""
