@@ -18,7 +18,7 @@ from compilefast.components import (
     warmup_arguments,
 )
 from compilefast.counters import ComponentReport, Stats, total
-from compilefast.engines import host_timesteps
+from compilefast.engines import control_image, host_timesteps
 from compilefast.engines.accelerator import accelerator_of, install, uninstall
 from compilefast.engines.image_conversion import convert_on_device, convert_on_host
 from compilefast.explanation import explanation_table
@@ -46,9 +46,8 @@ def compile(target: Target, **options: Any) -> Target:
         if existing is None or existing.options != parsed:
             uninstall(module)
             install(module, name, parsed)
-    if processor := image_processor_of(target):
-        (convert_on_host if "image_conversion" in parsed.disable else convert_on_device)(processor)
     if is_pipeline(target):
+        _look_after_images(target, "image_conversion" not in parsed.disable)
         _look_after_scheduler(target, components.values(), "host_timesteps" not in parsed.disable)
     return target
 
@@ -57,8 +56,7 @@ def restore(target: Target) -> Target:
     """Undo `compile`, release its memory, and return `target`."""
     for module in find_components(target).values():
         uninstall(module)
-    if processor := image_processor_of(target):
-        convert_on_host(processor)
+    _look_after_images(target, wanted=False)
     host_timesteps.remove_from(getattr(target, "scheduler", None))
     gc.collect()
     torch.cuda.empty_cache()
@@ -96,6 +94,12 @@ def component_reports(target: Any) -> list[ComponentReport]:
         for name, module in find_components(target).items()
         if (found := accelerator_of(module))
     ]
+
+
+def _look_after_images(pipe: Any, wanted: bool) -> None:
+    (control_image.install_on if wanted else control_image.remove_from)(pipe)
+    if processor := image_processor_of(pipe):
+        (convert_on_device if wanted else convert_on_host)(processor)
 
 
 def _look_after_scheduler(pipe: Any, modules: Iterable[nn.Module], wanted: bool) -> None:

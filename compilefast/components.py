@@ -55,6 +55,7 @@ _ROLES = {
     "Decoder": Role(is_vae_half=True),
 }
 _PIPELINE_PARTS = ("text_encoder", "text_encoder_2", "unet", "controlnet", "vae")
+_CONTROL_PIPELINES = ("StableDiffusionControlNetPipeline", "StableDiffusionXLControlNetPipeline")
 _XFORMERS_AS_SDPA = {
     "XFormersAttnProcessor": "AttnProcessor2_0",
     "IPAdapterXFormersAttnProcessor": "IPAdapterAttnProcessor2_0",
@@ -63,6 +64,11 @@ _XFORMERS_AS_SDPA = {
 
 def _diffusers_classes(target: Any) -> list[str]:
     return [kind.__name__ for kind in type(target).__mro__ if kind.__module__.startswith("diffusers.")]
+
+
+def _is_diffusers_own(target: Any, *names: str) -> bool:
+    """A subclass from elsewhere does not count."""
+    return type(target).__name__ in names and type(target).__module__.startswith("diffusers.")
 
 
 def is_pipeline(target: Any) -> bool:
@@ -106,14 +112,24 @@ def _callable_parts(name: str, module: Any) -> list[tuple[str, nn.Module]]:
 def image_processor_of(target: Any) -> Any | None:
     """A pipeline's image processor, if it is diffusers' own and no variation on it."""
     processor = getattr(target, "image_processor", None) if is_pipeline(target) else None
-    is_standard = _diffusers_classes(processor)[:1] == [type(processor).__name__] == ["VaeImageProcessor"]
-    return processor if is_standard else None
+    return processor if _is_diffusers_own(processor, "VaeImageProcessor") else None
+
+
+def control_processor_of(target: Any) -> Any | None:
+    """What prepares the ControlNet's picture, if it only resizes it and makes RGB floats of it."""
+    if not _is_diffusers_own(target, *_CONTROL_PIPELINES):
+        return None
+    processor = target.control_image_processor
+    if not _is_diffusers_own(processor, "VaeImageProcessor") or any(map(callable, vars(processor).values())):
+        return None
+    config = processor.config
+    is_plain = config.do_resize and config.do_convert_rgb and not (config.do_normalize or config.do_binarize)
+    return processor if is_plain else None
 
 
 def reads_timestep_on_host(scheduler: Any) -> bool:
     """Whether it is one of diffusers' own schedulers that only index tables on the host by the timestep."""
-    name = type(scheduler).__name__
-    return name in ("DDIMScheduler", "PNDMScheduler") and _diffusers_classes(scheduler)[:1] == [name]
+    return _is_diffusers_own(scheduler, "DDIMScheduler", "PNDMScheduler")
 
 
 def why_unsupported(classes: Collection[type]) -> str | None:

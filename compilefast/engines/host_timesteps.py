@@ -10,15 +10,16 @@ from typing import Any
 from torch import Tensor
 
 from compilefast.components import reads_timestep_on_host
+from compilefast.engines.stand_in import StandIn
 from compilefast.runtime.reuse import continues
 from compilefast.torch_internals import shares_storage, version_of
 
-_INSTALLED = ("step", "__getstate__")
 
+class _Step(StandIn):
+    method = "step"
 
-class _Step:
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
+        super().__init__(lambda: scheduler)
         self.__signature__ = inspect.signature(scheduler.step)  # pipelines look for `eta` in it
         self._latest: Tensor | None = None
         self._values: dict[int, Tensor] = {}  # by storage offset
@@ -27,24 +28,16 @@ class _Step:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 1:
             args = (args[0], self._on_host(args[1]), *args[2:])
-        return type(self._scheduler).step(self._scheduler, *args, **kwargs)
+        return type(self.owner()).step(self.owner(), *args, **kwargs)
 
     def expect(self, timestep: Tensor) -> None:
         """Called before the model is launched, when reading a new loop's timesteps waits for nothing."""
         is_same_loop = timestep is self._latest or continues(self._latest, timestep)
         if not is_same_loop or _version(timestep) != self._version:
-            timesteps = self._scheduler.timesteps
+            timesteps = self.owner().timesteps
             first, stride = timesteps.storage_offset(), timesteps.stride(0)
             self._values = {first + index * stride: value for index, value in enumerate(timesteps.cpu())}
         self._latest, self._version = timestep, _version(timestep)
-
-    def state_for_copies(self) -> dict[str, Any]:
-        """Even a shallow copy of the scheduler has to step itself, and not the original."""
-        state = dict(vars(self._scheduler))
-        del state["__getstate__"]
-        if state.get("step") is self:
-            del state["step"]
-        return state
 
     def _on_host(self, timestep: Any) -> Any:
         if self._latest is None or timestep is not self._latest or _version(timestep) != self._version:
@@ -53,10 +46,8 @@ class _Step:
 
 
 def install_on(scheduler: Any) -> None:
-    """A `step` that someone else has replaced is left alone."""
-    if reads_timestep_on_host(scheduler) and not any(name in vars(scheduler) for name in _INSTALLED):
-        step = _Step(scheduler)
-        vars(scheduler).update(__getstate__=step.state_for_copies, step=step)
+    if reads_timestep_on_host(scheduler) and _Step.fits(scheduler):
+        _Step(scheduler).install()
 
 
 def expect_step(scheduler: Any, timestep: Any) -> None:
@@ -69,21 +60,12 @@ def expect_step(scheduler: Any, timestep: Any) -> None:
         and shares_storage(timestep, timesteps)
     ):
         install_on(scheduler)  # it may have been swapped in since `compile`
-        if step := _step_of(scheduler):
+        if step := _Step.found_on(scheduler):
             step.expect(timestep)
 
 
 def remove_from(scheduler: Any) -> None:
-    if step := _step_of(scheduler):
-        del vars(scheduler)["__getstate__"]
-        if vars(scheduler).get("step") is step:
-            del vars(scheduler)["step"]
-
-
-def _step_of(scheduler: Any) -> _Step | None:
-    """Found this way, since `step` itself may have been wrapped again."""
-    owner = getattr(getattr(scheduler, "__dict__", {}).get("__getstate__"), "__self__", None)
-    return owner if isinstance(owner, _Step) else None
+    _Step.remove_from(scheduler)
 
 
 def _version(tensor: Tensor) -> int | None:

@@ -76,9 +76,10 @@ def test_restore(twins):
     assert pair.stats.calls == 0
 
 
-def test_deleting_the_pipeline_frees_it_without_a_collection(device):
-    pipe = compilefast.compile(tiny("sd15", device))
-    image(pipe)
+@pytest.mark.parametrize("model", ["sd15", "controlnet"])
+def test_deleting_the_pipeline_frees_it_without_a_collection(device, model):
+    pipe = compilefast.compile(tiny(model, device))
+    image(pipe, model)
     gc.collect()
     weights = [
         weakref.ref(next(part.parameters())) for part in (pipe.unet, pipe.vae.decoder, pipe.text_encoder)
