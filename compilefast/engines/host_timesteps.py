@@ -4,7 +4,6 @@ With the timestep on the GPU, PNDM and DDIM wait for the UNet several times a st
 idles until the next launch. The arithmetic is the same either way.
 """
 
-import inspect
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +19,6 @@ class _Step(StandIn):
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(lambda: scheduler)
-        self.__signature__ = inspect.signature(scheduler.step)  # pipelines look for `eta` in it
         self._latest: Tensor | None = None
         self._values: dict[int, Tensor] = {}  # by storage offset
         self._version: int | None = None

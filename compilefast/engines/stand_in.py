@@ -1,5 +1,6 @@
 """Replace one method of one object, and of none of its copies."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -11,6 +12,8 @@ class StandIn:
 
     def __init__(self, owner: Callable[[], Any]) -> None:
         self.owner = owner
+        # Callers inspect it, as pipelines do to find a scheduler's `eta`.
+        self.__signature__ = inspect.signature(getattr(owner(), self.method))
 
     def install(self) -> None:
         vars(self.owner()).update({"__getstate__": self._state_for_copies, self.method: self})

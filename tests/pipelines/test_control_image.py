@@ -1,6 +1,7 @@
 """A ControlNet's picture becomes floats on the device, with eager's bits."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -80,6 +81,11 @@ def test_the_host_makes_no_floats_until_restored_or_disabled(monkeypatch):
     prepared(compilefast.restore(pipe))
     prepared(compilefast.compile(compilefast.compile(pipe), disable=["image_conversion"]))
     assert len(calls) == 2
+
+
+def test_the_signature_stays():
+    pair = Twins("controlnet", "cpu")
+    assert inspect.signature(pair.fast.prepare_image) == inspect.signature(pair.eager.prepare_image)
 
 
 def test_a_copy_of_the_pipeline_outlives_the_original():
