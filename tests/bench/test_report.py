@@ -5,6 +5,7 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import PIL.Image
@@ -12,9 +13,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from compilefast.bench import load
+from compilefast.bench.reading import plots, tables
 from compilefast.bench.reading.bars import bar_table
 from compilefast.bench.results import Errors
-from tests.bench.made_up import row, run, saved
+from tests.bench.made_up import SD15, SDXL, row, run, saved
 
 AWKWARD = "=1+1 | <b>&amp; [red]*x*[/red] `y` _z_ $\\a$ ![i](j)"
 
@@ -91,6 +93,18 @@ def test_reading_needs_no_torch(file, tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, file, tmp_path], check=True, cwd=Path(__file__).parents[2])
     assert [PIL.Image.open(path).format for path in tmp_path.glob("run-*.png")] == ["PNG"] * 3
+
+
+def test_a_workloads_size_is_named_once(tmp_path):
+    rows = [row("fused", 100, workload) for workload in (SD15, replace(SD15, batch=4), SDXL)]
+    expected = [
+        "sd15 (512x512, 50 steps, batch 1, fp16, euler, random weights)",
+        "sd15 (512x512, 50 steps, batch 4, fp16, euler, random weights)",
+        "sdxl, 1024x1024, 30 steps",
+    ]
+    assert [line[0] for line in tables.headline_table(run(*rows)).rows] == expected
+    figure = plots.speed(load(saved(tmp_path / "run.json", *rows)))
+    assert [axes.get_title().replace("\n", " ") for axes in figure.axes] == expected
 
 
 def test_bars_are_met_or_missed():

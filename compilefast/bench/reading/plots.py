@@ -20,7 +20,7 @@ from compilefast.bench.catalog import steps_text
 from compilefast.bench.errors import BadInput
 from compilefast.bench.reading import frames, serving
 from compilefast.bench.reading.render import one_line
-from compilefast.bench.reading.summary import STAGES
+from compilefast.bench.reading.summary import STAGES, with_size
 from compilefast.bench.results import OK, Run
 from compilefast.bench.traffic import SEEN
 
@@ -152,7 +152,7 @@ def _panels(figure: Figure, frame: pd.DataFrame, unit: str) -> Iterator[tuple[An
             math.ceil(len(groups) / _PANELS_A_ROW), min(len(groups), _PANELS_A_ROW), index + 1
         )
         first = rows.iloc[0]
-        title = f"{label}, {first['height']}x{first['width']}, {steps_text(first['model'], first['steps'])}"
+        title = with_size(str(label), first["model"], first["height"], first["width"], first["steps"])
         axes.set_title(textwrap.fill(title, 45), fontsize="medium", parse_math=False)
         axes.set_yticks(
             range(len(rows)), [one_line(name)[-40:] for name in rows["variant"]], parse_math=False

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
 
+from compilefast.bench.catalog import steps_text
 from compilefast.bench.reading.ratios import Ratio, ratio_of
 from compilefast.bench.results import OK, Row, Run, Workload
 from compilefast.bench.variants import EAGER
@@ -32,6 +33,11 @@ def label_of(workload: Workload, run: Run) -> str:
     """The model's name, with its settings if the run has that model more than once."""
     is_only = all(row.workload == workload for row in run.rows if row.workload.model == workload.model)
     return workload.model if is_only else f"{workload.model} ({workload.describe()})"
+
+
+def with_size(label: str, model: str, height: int, width: int, steps: int) -> str:
+    """A label that has the workload's settings has its size and steps already."""
+    return f"{model}, {height}x{width}, {steps_text(model, steps)}" if label == model else label
 
 
 def speed_of(row: Row) -> Speed | None:

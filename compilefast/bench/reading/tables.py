@@ -2,7 +2,6 @@
 
 import math
 
-from compilefast.bench.catalog import steps_text
 from compilefast.bench.reading import summary
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.reading.summary import Rows
@@ -119,12 +118,12 @@ def headline_table(run: Run, variant: str = FUSED) -> Table:
     names = list(dict.fromkeys(row.variant for row in run.rows))
     lines = []
     for workload, rows in groups.items():
-        size = f"{workload.height}x{workload.width}"
+        label = summary.label_of(workload, run)
         speeds = [summary.speed_of(rows[name]) if name in rows else None for name in names]
         starts = [summary.first_image_s(rows[name]) if name in rows else None for name in (STOCK, variant)]
         lines.append(
             [
-                f"{summary.label_of(workload, run)}, {size}, {steps_text(workload.model, workload.steps)}",
+                summary.with_size(label, workload.model, workload.height, workload.width, workload.steps),
                 *(number(speed.it_per_s if speed else None, ".1f") for speed in speeds),
                 str(summary.speedup(rows.get(variant), rows.get(STOCK)) or "-"),
                 " / ".join(number(start, ".0f", " s") for start in starts),
