@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,11 @@ def pytest_addoption(parser):
 def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Or every full collection sweeps all that torch and diffusers made at import."""
+    gc.freeze()
 
 
 @pytest.fixture

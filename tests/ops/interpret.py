@@ -3,6 +3,7 @@
 Answers each line of input, a JSON list of runs, with each run's traceback, or null where it passed.
 """
 
+import dataclasses
 import json
 import re
 import sys
@@ -36,11 +37,19 @@ def run(case, dtype, sliced):
     return None
 
 
+def skip_unread_overflow_checks():
+    """The interpreter works one out for every integer op, and outside debug mode throws it away."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     from tests.ops import gluon  # needs Triton, unlike `runs`
 
     gluon.install()
+    skip_unread_overflow_checks()
     table = runs()
     for line in sys.stdin:
         print(json.dumps({name: run(*table[name]) for name in json.loads(line)}), flush=True)
