@@ -3,15 +3,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test lint bench report
+.PHONY: test test-quick lint bench report
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 6 $(ARGS)
+
+test-quick: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 6 -m "not slow and not exhaustive and not gpu" $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 bench: $(INSTALLED)
 	$(BIN)/python -m compilefast.bench $(ARGS)

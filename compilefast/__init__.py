@@ -3,10 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from compilefast import errors
+from compilefast.counters import Stats
+
 if TYPE_CHECKING:
     from compilefast.api import compile, explain, restore, stats, warmup
 
-__all__ = ["compile", "explain", "restore", "stats", "warmup"]
+__version__ = "0.2.0"
+__all__ = ["Stats", "compile", "errors", "explain", "restore", "stats", "warmup"]
 
 
 def __getattr__(name: str) -> Any:
@@ -17,4 +21,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

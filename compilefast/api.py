@@ -7,23 +7,17 @@ from typing import Any, TypeVar
 import torch
 from rich.progress import track
 from rich.table import Table
-from torch import nn
 
-from compilefast.components import (
-    find_components,
-    image_processor_of,
-    is_pipeline,
-    progress_bar_hidden,
-    role_of,
-    warmup_arguments,
-)
-from compilefast.counters import ComponentReport, Stats, total
-from compilefast.engines import control_image, host_timesteps
-from compilefast.engines.accelerator import accelerator_of, install, uninstall
-from compilefast.engines.image_conversion import convert_on_device, convert_on_host
+from compilefast.counters import Stats
+from compilefast.errors import Unsettled
 from compilefast.explanation import explanation_table
 from compilefast.options import parse_options
-from compilefast.torch_internals import is_torch_compiled
+from compilefast.pipelines.components import is_pipeline
+from compilefast.pipelines.reports import component_reports, stats_of
+from compilefast.pipelines.takeover import hand_back, take_over
+from compilefast.pipelines.warmup import progress_bars_hidden, warmup_arguments
+
+__all__ = ["Stats", "compile", "component_reports", "explain", "restore", "stats", "warmup"]
 
 Target = TypeVar("Target")
 
@@ -34,30 +28,13 @@ def compile(target: Target, **options: Any) -> Target:
     The work happens at the first call of each component. Options: `engine`, `cuda_graphs`,
     `precision`, `disable`, `max_graphs`, `strict` and `inductor_config`.
     """
-    parsed = parse_options(options)
-    components = find_components(target)
-    for name, module in components.items():
-        if is_torch_compiled(module) and not accelerator_of(module):
-            raise ValueError(f"{name} is already compiled by torch.compile; pass the original module")
-    if parsed.precision == "fp8" and not any(role_of(module).timestep for module in components.values()):
-        raise ValueError("precision='fp8' needs a UNet or a ControlNet")
-    for name, module in components.items():
-        existing = accelerator_of(module)
-        if existing is None or existing.options != parsed:
-            uninstall(module)
-            install(module, name, parsed)
-    if is_pipeline(target):
-        _look_after_images(target, "image_conversion" not in parsed.disable)
-        _look_after_scheduler(target, components.values(), "host_timesteps" not in parsed.disable)
+    take_over(target, parse_options(options))
     return target
 
 
 def restore(target: Target) -> Target:
     """Undo `compile`, release its memory, and return `target`."""
-    for module in find_components(target).values():
-        uninstall(module)
-    _look_after_images(target, wanted=False)
-    host_timesteps.remove_from(getattr(target, "scheduler", None))
+    hand_back(target)
     gc.collect()
     torch.cuda.empty_cache()
     return target
@@ -71,16 +48,20 @@ def warmup(pipe: Target, sizes: Iterable[tuple[int, int]] | None = None, **call_
     if not is_pipeline(pipe):
         raise TypeError(f"warmup expects a diffusers pipeline, not {type(pipe).__name__}")
     wanted: list[Any] = [None] if sizes is None else [_checked_size(size) for size in sizes]
-    calls = [warmup_arguments(pipe, size) | call_arguments for size in wanted]
-    with progress_bar_hidden(pipe):
+    calls = [warmup_arguments(pipe, size, call_arguments) for size in wanted]
+    with progress_bars_hidden(pipe):
+        unsettled = _unsettled_calls(pipe)
         for arguments in track(calls, description="Warming up"):
+            pipe(**arguments)  # type: ignore[operator]
+        # A model that filled a cache is another model since, and is recorded only at its next call.
+        for arguments in calls if _unsettled_calls(pipe) > unsettled else ():
             pipe(**arguments)  # type: ignore[operator]
     return pipe
 
 
 def stats(target: Any) -> Stats:
-    """Counts since `compile`, summed over the components."""
-    return total(report.stats for report in component_reports(target))
+    """Counts since `compile`, summed over the components. Its `components` has each one's own."""
+    return stats_of(target)
 
 
 def explain(target: Any) -> Table:
@@ -88,25 +69,10 @@ def explain(target: Any) -> Table:
     return explanation_table(component_reports(target))
 
 
-def component_reports(target: Any) -> list[ComponentReport]:
-    return [
-        ComponentReport(name, found.options.engine, found.counters.stats(), dict(found.counters.step_ops))
-        for name, module in find_components(target).items()
-        if (found := accelerator_of(module))
-    ]
-
-
-def _look_after_images(pipe: Any, wanted: bool) -> None:
-    (control_image.install_on if wanted else control_image.remove_from)(pipe)
-    if processor := image_processor_of(pipe):
-        (convert_on_device if wanted else convert_on_host)(processor)
-
-
-def _look_after_scheduler(pipe: Any, modules: Iterable[nn.Module], wanted: bool) -> None:
-    (host_timesteps.install_on if wanted else host_timesteps.remove_from)(getattr(pipe, "scheduler", None))
-    for accelerator in filter(None, map(accelerator_of, modules if wanted else ())):
-        with accelerator.lock:
-            accelerator.pipelines.add(pipe)
+def _unsettled_calls(pipe: Any) -> int:
+    return sum(
+        calls for reason, calls in stats(pipe).fallbacks.items() if reason.startswith(Unsettled.PREFIX)
+    )
 
 
 def _checked_size(size: Any) -> tuple[int, int]:

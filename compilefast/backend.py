@@ -1,7 +1,7 @@
 """`torch.compile(module, backend="compilefast")`: Dynamo's graph, recorded like any other function."""
 
 import functools
-import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,16 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from compilefast.counters import Counters
-from compilefast.engines.fallback import run_or_fall_back
+from compilefast.engines.fallback import Original, run_or_fall_back
+from compilefast.engines.first_call import call_plainly, keep_arguments, record_call
 from compilefast.engines.inductor import config_patches
+from compilefast.engines.replay import run_again, run_first
 from compilefast.errors import Unsupported
-from compilefast.graph.nodes import Spec
-from compilefast.graph.record import Recording, record
+from compilefast.guard.arguments import describe_call
+from compilefast.guard.modes import require_plain_inference
+from compilefast.locks import ProcessLock
 from compilefast.options import Options, parse_options
-from compilefast.runtime.call import Call, describe_call, require_plain_inference
+from compilefast.runtime.call import Call
+from compilefast.runtime.memory import with_room
 from compilefast.runtime.runner import Runner
 from compilefast.runtime.weights import Weights, is_plain_tensor
 from compilefast.torch_internals import inductor_compile
+
+_MOST_BLOCKS = 64  # times `max_graphs` is how many CUDA graphs the modules that share a graph may have
 
 
 def backend(
@@ -50,8 +56,7 @@ class CompiledGraph:
     def __init__(self, graph: torch.fx.GraphModule, options: Options) -> None:
         self.counters = Counters("a torch.compile graph", options.strict)
         self._graph = graph
-        self._runner = Runner(options, self.counters)
-        self._lock = threading.RLock()
+        self._runner = Runner(options, self.counters, ProcessLock(), sets_of_weights=_MOST_BLOCKS)
         # A float that Dynamo saw change arrives as a tensor, only to be turned back into a float.
         self._boxed_floats = {
             index
@@ -60,10 +65,10 @@ class CompiledGraph:
         }
 
     def __call__(self, *values: Any) -> Any:
-        fast, original = functools.partial(self._run, values), functools.partial(self._graph.forward, *values)
-        return run_or_fall_back(fast, original, self.counters)
+        original = Original(functools.partial(self._graph.forward, *values))
+        return run_or_fall_back(functools.partial(self._run, values, original), original, self.counters)
 
-    def _run(self, values: tuple[Any, ...]) -> Any:
+    def _run(self, values: tuple[Any, ...], original: Original) -> Any:
         require_plain_inference(value for value in values if isinstance(value, Tensor))
         # Parameters are read where they lie. All else is copied in, so its address may change freely.
         parameters = {i: value for i, value in enumerate(values) if isinstance(value, nn.Parameter)}
@@ -75,24 +80,30 @@ class CompiledGraph:
             {},
         )
         weights = Weights(list(parameters.values()))
-        # Tied weights are one placeholder in a recording, and strides decide what is a view.
+        forward = functools.partial(self._forward, parameters, boxed)
+        with self._runner.lock():
+            attempt = functools.partial(self._attempt, forward, weights, call, original)
+            return with_room(attempt, call.tensors, lambda: not original.has_failed)
+
+    def _attempt(self, forward: Callable[..., Any], weights: Weights, call: Call, original: Original) -> Any:
+        # Tied weights are one placeholder in a recording.
         first_use = {id(weight): index for index, weight in enumerate(weights.tensors)}
-        structure = (
-            *((Spec.of(weight), first_use[id(weight)]) for weight in weights.tensors),
-            *(tensor.stride() for tensor in call.tensors),
-        )
+        key = (weights.forms, tuple(first_use[id(weight)] for weight in weights.tensors), call.signature)
+        if not original.has_run and (program := self._runner.find(key, weights, call)):
+            return run_again(self._runner, program, weights, call)
+        started = time.perf_counter()
+        if original.before is None:
+            before = keep_arguments(call)
+            if reason := call_plainly(original, call):
+                self._runner.programs.refuse(key, reason)
+                raise Unsupported(reason)
+            original.before = before
+        record = functools.partial(record_call, forward, weights.tensors)
+        result = run_first(self._runner, key, record, weights, call, original)
+        self.counters.log_recording("new shapes or settings", time.perf_counter() - started)
+        return result
 
-        def recorder() -> tuple[Recording, Any, Weights]:
-            forward = functools.partial(self._forward, call, parameters, boxed)
-            return record(forward, weights.tensors, call.tensors), structure, weights
-
-        with self._lock:
-            return self._runner.run(recorder, structure, weights, call)
-
-    def _forward(
-        self, call: Call, parameters: Mapping[int, Tensor], boxed: dict[int, torch.dtype], *tensors: Tensor
-    ) -> Any:
-        values, _ = call.with_tensors(tensors)
+    def _forward(self, parameters: Mapping[int, Tensor], boxed: dict[int, torch.dtype], *values: Any) -> Any:
         return self._graph.forward(
             *(
                 torch.tensor(value, dtype=boxed[index]) if index in boxed else parameters.get(index, value)

@@ -19,7 +19,7 @@ class _PrintableTable(Table):
 
 def explanation_table(reports: list[ComponentReport]) -> Table:
     table = _PrintableTable(show_lines=True, caption=None if reports else "Nothing here is compiled.")
-    for heading in ("component", "calls", "rewrites", "fallbacks"):
+    for heading in ("component", "calls", "rewrites", "recordings", "fallbacks and notes"):
         table.add_column(heading, overflow="fold")
     for report in reports:
         stats = report.stats
@@ -29,12 +29,17 @@ def explanation_table(reports: list[ComponentReport]) -> Table:
         cells = (
             f"{report.name}\n({report.engine})",
             calls,
-            _listed(stats.rewrites),
-            _listed(stats.fallbacks),
+            _lines(*_counted(stats.rewrites)),
+            _lines(*(f"{seconds:.2f} s: {cause}" for cause, seconds in report.recordings)),
+            _lines(*_counted(stats.fallbacks), *report.notes),
         )
         table.add_row(*map(Text, cells))  # as text, since a reason may quote the user's names
     return table
 
 
-def _listed(counts: dict[str, int]) -> str:
-    return "\n".join(f"{name}: {count}" for name, count in counts.items()) or "none"
+def _counted(counts: dict[str, int]) -> list[str]:
+    return [f"{name}: {count}" if count else name for name, count in counts.items()]
+
+
+def _lines(*lines: str) -> str:
+    return "\n".join(lines) or "none"

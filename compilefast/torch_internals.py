@@ -1,5 +1,6 @@
 """Every use of a private torch API, so that a torch upgrade has one file to check."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -8,30 +9,38 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-__all__ = ["OpOverload", "TreeSpec", "tree_flatten", "tree_unflatten"]
+__all__ = ["OpOverload", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
-# `Module.__call__` defers to this attribute when it is set; `Module.compile` works the same way.
-CALL_SLOT = "_compiled_call_impl"
+# `Module.__call__` looks this method up on the instance. The slot of `Module.compile` would do too, but
+# libraries take a module that has it for one of `torch.compile`'s.
+CALL_SLOT = "_call_impl"
 # The dictionaries of a module that decide what a forward pass computes.
 MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
-dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
 
 
 def call_original(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Hooks and `forward`, as a call of the plain module runs them."""
-    return module._call_impl(*args, **kwargs)
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+def module_called_in(frame: FrameType | None) -> nn.Module | None:
+    """The module whose `__call__` runs in `frame`, if one does."""
+    is_call = frame is not None and frame.f_code.co_name == "_wrapped_call_impl"
+    return frame.f_locals.get("self") if frame and is_call else None
 
 
 def registry_entries(module: nn.Module) -> str | None:
@@ -42,7 +51,8 @@ def registry_entries(module: nn.Module) -> str | None:
 
 
 def is_torch_compiled(module: nn.Module) -> bool:
-    return hasattr(module, "_orig_mod") or vars(module).get(CALL_SLOT) is not None
+    attributes = vars(module)
+    return "_orig_mod" in attributes["_modules"] or attributes.get("_compiled_call_impl") is not None
 
 
 def has_global_hooks() -> bool:
@@ -56,6 +66,30 @@ def is_being_traced() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch.jit.is_tracing()
     )
+
+
+def function_modes() -> list[Any]:
+    """The active ones. That of `with torch.device(...)` and `set_default_device` is given as its device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [mode.device if type(mode) is DeviceContext else mode for mode in modes]
+
+
+def kernel_switches() -> dict[str, Any]:
+    """Those that have no public getter, or one that fails after the newer setters were used."""
+    return {
+        "reductions in fp16": torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        "reductions in bf16": torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        "the BLAS library": torch._C._get_blas_preferred_backend(),
+        "the order of attention kernels": tuple(torch._C._get_sdp_priority_order()),
+    }
+
+
+@functools.cache
+def settle_attention_order(device: torch.device) -> None:
+    """PyTorch reorders its attention kernels for the card when it first chooses one. This launches none."""
+    heads = torch.empty((1, 1, 8, 8), dtype=torch.float16, device=device)
+    with contextlib.suppress(RuntimeError):  # the caller may have switched off all that take these
+        torch._fused_sdp_choice(heads, heads, heads)
 
 
 def remove_state_dict_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:
@@ -76,6 +110,20 @@ def owns_storage_alone(tensor: Tensor) -> bool:
 def copy_many(destinations: list[Tensor], sources: list[Tensor]) -> None:
     """One kernel for all, when dtypes and strides agree."""
     torch._foreach_copy_(destinations, sources)
+
+
+def route_stream_to_pool(device: torch.device, pool: Any) -> None:
+    """What the current stream allocates comes from `pool`, which gains a user."""
+    torch._C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
+
+
+def stop_routing_to_pool(device: torch.device, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def release_pool(device: torch.device, pool: Any) -> None:
+    """`pool` loses a user. With the last, `empty_cache` may free it."""
+    torch._C._cuda_releasePool(device.index, pool)
 
 
 class DispatchMode(TorchDispatchMode):

@@ -82,6 +82,7 @@ def test_a_single_model_of_torch_layers():
     assert compilefast.stats(model).rewrites["group_norm"] == 1
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_and_the_backend_needs_no_import():
     script = """
 import sys, torch, torch._dynamo.config as dynamo, torch._inductor.config as inductor

@@ -1,7 +1,10 @@
+import time
+
 import diffusers
 import pytest
 import torch
 import transformers
+from diffusers.models.attention import BasicTransformerBlock
 from torch import nn
 
 from compilefast.backend import backend
@@ -108,3 +111,25 @@ def test_gradients_fall_back(device, caplog):
 def test_unknown_option():
     with pytest.raises(Exception, match="unknown option 'fast'; valid choices: engine"):
         torch.compile(lambda x: x + 1, backend=backend, options={"fast": True})(torch.ones(1))
+
+
+@pytest.mark.gpu
+def test_many_alike_blocks_are_captured_once_and_beat_eager():
+    def seconds():
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        blocks(x)
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    blocks = nn.Sequential(*(BasicTransformerBlock(320, 5, 64) for _ in range(24)))
+    blocks.to("cuda", torch.float16).eval()
+    x = torch.randn(1, 256, 320, device="cuda", dtype=torch.float16)
+    expected, eagers = blocks(x), min(seconds() for _ in range(20))
+    for block in blocks:
+        block.compile(backend=backend, options={"strict": True})
+    for _ in range(3):
+        assert (blocks(x) - expected).norm() < 0.01 * expected.norm()
+    ours = min(seconds() for _ in range(20))
+    print(f"ms for 24 blocks: eager {eagers * 1e3:.2f}, compiled {ours * 1e3:.2f}")
+    assert ours <= eagers

@@ -9,12 +9,13 @@ on:
 permissions:
   contents: read
 
-# Two runs on one GPU would disturb each other.
-concurrency: gpu-regression
-
 jobs:
   compare:
     if: github.event.label.name == 'benchmark'
+    # Set on the job, so that adding some other label does not cancel a run that is waiting.
+    concurrency:
+      group: gpu-regression
+      cancel-in-progress: false
     runs-on: [self-hosted, gpu]
     timeout-minutes: 60
     steps:
@@ -33,8 +34,11 @@ jobs:
       - name: Install the libraries that both sides use
         run: python -m venv "$RUNNER_TEMP/venv" && "$RUNNER_TEMP/venv/bin/python" -m pip install ./head
       # Each side runs the code of its own folder. Exit code 1 means a failed row, which compare reports.
+      # The group above covers this repository only; the lock covers every runner on the machine.
       - name: Measure
         run: |
+          exec 9>>/tmp/compilefast-gpu.lock
+          flock 9
           for side in base head; do
             (cd "$side" && "$RUNNER_TEMP/venv/bin/python" -m compilefast.bench --device cuda \
               --suite ../head/bench/suites/regression.toml -o "$RUNNER_TEMP/$side.json") || [ $? -eq 1 ]

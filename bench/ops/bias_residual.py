@@ -1,4 +1,4 @@
-from compilefast.ops.bias_residual import bias_residual
+from compilefast.ops.linear.bias_residual import bias_residual
 
 from .timing import Calls, random, report
 

@@ -2,9 +2,9 @@ import itertools
 
 import torch.nn.functional as F
 
-from compilefast.ops.conv_gemm import conv_gemm
+from compilefast.ops.conv.conv_gemm import conv_gemm
 from compilefast.ops.fp8 import E4M3
-from compilefast.ops.moments import measure
+from compilefast.ops.norm.moments import measure
 
 from .timing import Calls, random, report
 

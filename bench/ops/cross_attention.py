@@ -1,6 +1,6 @@
 import torch.nn.functional as F
 
-from compilefast.ops.cross_attention import (
+from compilefast.ops.attention.cross_attention import (
     cross_attention,
     cross_attention_reference,
     projected_cross_attention,

@@ -1,8 +1,8 @@
 import torch
 import torch.nn.functional as F
 
-from compilefast.ops.fp8 import quantize_rows
-from compilefast.ops.fp8_linear import GROUP, fp8_linear, fp8_linear_geglu
+from compilefast.ops.fp8.fp8_linear import GROUP, fp8_linear, fp8_linear_geglu
+from compilefast.ops.fp8.quantize import quantize_rows
 
 from .timing import Calls, random, report
 

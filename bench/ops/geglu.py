@@ -1,4 +1,4 @@
-from compilefast.ops.geglu import geglu, geglu_reference
+from compilefast.ops.linear.geglu import geglu, geglu_reference
 
 from .timing import Calls, random, report
 

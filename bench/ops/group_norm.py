@@ -1,8 +1,8 @@
 import torch.nn.functional as F
 
-from compilefast.ops.group_norm import group_norm, skip_group_norm
-from compilefast.ops.moments import measure
-from compilefast.ops.normalize import normalize
+from compilefast.ops.norm.group_norm import group_norm, skip_group_norm
+from compilefast.ops.norm.moments import measure
+from compilefast.ops.norm.normalize import normalize
 
 from .timing import Calls, random, report
 

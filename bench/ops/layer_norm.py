@@ -1,6 +1,6 @@
 import torch.nn.functional as F
 
-from compilefast.ops.layer_norm import layer_norm, skip_layer_norm
+from compilefast.ops.norm.layer_norm import layer_norm, skip_layer_norm
 
 from .timing import Calls, random, report
 

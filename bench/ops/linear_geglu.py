@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 
-from compilefast.ops.geglu import geglu
-from compilefast.ops.linear_geglu import linear_geglu
+from compilefast.ops.linear.geglu import geglu
+from compilefast.ops.linear.linear_geglu import linear_geglu
 
 from .timing import Calls, random, report
 

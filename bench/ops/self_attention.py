@@ -1,5 +1,9 @@
-from compilefast.ops.self_attention import guided_self_attention, self_attention, self_attention_reference
-from compilefast.ops.wide_attention import wide_attention
+from compilefast.ops.attention.self_attention import (
+    guided_self_attention,
+    self_attention,
+    self_attention_reference,
+)
+from compilefast.ops.attention.wide_attention import wide_attention
 
 from .timing import Calls, random, report
 

@@ -1,6 +1,6 @@
 import torch.nn.functional as F
 
-from compilefast.ops.upsample_conv import interleave_phases, phase_weights
+from compilefast.ops.conv.upsample_conv import interleave_phases, phase_weights
 
 from .timing import Calls, random, report
 

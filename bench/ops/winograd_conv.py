@@ -1,8 +1,8 @@
 import torch
 import torch.nn.functional as F
 
-from compilefast.ops.winograd_conv import PLAIN, winograd_input, winograd_weights
-from compilefast.ops.winograd_output import winograd_output
+from compilefast.ops.conv.winograd_conv import PLAIN, winograd_input, winograd_weights
+from compilefast.ops.conv.winograd_output import winograd_output
 
 from .timing import Calls, random, report
 

@@ -7,8 +7,8 @@ from compilefast.bench.results import Request, Workload
 
 FIRST_IMAGE, NEW_SIZE, NEW_LORA, NEW_SCALE, SEEN = "first image", "new size", "LoRA", "scale", "seen"
 LORA_RANK = 64
-SOAK_REQUESTS, SOAK_SIZES, SOAK_LORAS = 200, 40, 5
-SOAK_STEPS = 2  # the second shows whether work that is reused between steps is right
+ENDURANCE_REQUESTS, ENDURANCE_SIZES, ENDURANCE_LORAS = 200, 40, 5
+ENDURANCE_STEPS = 2  # the second shows whether work that is reused between steps is right
 STREAM_OPENING = 2  # through the first change of size: the requests in which torch.compile compiles
 
 # In eighths of the workload's sides, which at the models' own sizes gives multiples of 64: anything else
@@ -16,11 +16,11 @@ STREAM_OPENING = 2  # through the first change of size: the requests in which to
 # sides, for the same reason.
 _STREAM_SIZES = {"a": (8, 8), "b": (9, 7), "c": (6, 10), "d": (10, 8)}
 _STREAM_ORDER = "abbccdabdc"
-# A block of the soak, as (which of four sizes, which of two LoRAs). It returns to sizes that it has seen,
-# and switches the LoRA while the size stays, where a stale graph would fit.
+# A block of the endurance test, as (which of four sizes, which of two LoRAs). It returns to sizes that it
+# has seen, and switches the LoRA while the size stays, where a stale graph would fit.
 _BLOCK = ((0, 0), (1, 0), (0, 0), (1, 0), (1, 1), (2, 1), (3, 1), (2, 1), (1, 1), (3, 1))
 _BLOCK_SIZES = 4
-SOAK_MULTIPLE = 2 * len(_BLOCK)
+ENDURANCE_MULTIPLE = 2 * len(_BLOCK)
 
 
 def stream(workload: Workload) -> list[Request]:
@@ -52,19 +52,19 @@ def changes(workload: Workload) -> list[Request]:
     ]
 
 
-def soak(workload: Workload, count: int) -> list[Request]:
+def endurance(workload: Workload, count: int) -> list[Request]:
     """Both halves go through the same sizes, in different orders, so the second needs no more memory."""
     shuffler = random.Random(0)
-    blocks = count // SOAK_MULTIPLE
+    blocks = count // ENDURANCE_MULTIPLE
     possible = list(product(_sides(workload.height), _sides(workload.width)))
-    sizes = shuffler.sample(possible, min(SOAK_SIZES, _BLOCK_SIZES * blocks))
+    sizes = shuffler.sample(possible, min(ENDURANCE_SIZES, _BLOCK_SIZES * blocks))
     requests = []
     for half in range(2):
         coming = cycle(shuffler.sample(sizes, len(sizes)))
         for block in range(half * blocks, (half + 1) * blocks):
             chosen = list(islice(coming, _BLOCK_SIZES))
             requests += [
-                Request(*chosen[size], lora=1 + (block + lora) % SOAK_LORAS) for size, lora in _BLOCK
+                Request(*chosen[size], lora=1 + (block + lora) % ENDURANCE_LORAS) for size, lora in _BLOCK
             ]
     return requests
 

@@ -11,9 +11,6 @@ EAGER = "eager"
 STOCK = "torch-compile"
 FUSED = "fused"
 FUSED_FP8 = "fused-fp8"
-# The most relative error against fp32 that a UNet call may have in FP8. e4m3 has seven mantissa bits fewer
-# than fp16, in which eager is off by up to 2.2e-3: so about this much, were every rounding made in e4m3.
-FP8_LIMIT = 0.3
 _RECIPES = "compilefast.bench.worker.recipes"
 COMPILEFAST = f"{_RECIPES}:with_compilefast"
 _TORCH_COMPILE = f"{_RECIPES}:with_torch_compile"
@@ -32,6 +29,8 @@ class Variant:
     options: dict[str, Any] = field(default_factory=dict)
     startup: Startup = "seconds"  # how long it compiles, which decides when it is started
     description: str = ""
+    lossy: bool = False  # its user has declared that it changes the image
+    memory_limit: float | None = None  # wins over the workload's
 
     @property
     def is_fp8(self) -> bool:
@@ -93,7 +92,7 @@ def checked_function(path: object) -> str:
         raise BadInput(f"{path!r} does not name a function; the valid form is package.module:function")
     # Only the worker imports it: it may start CUDA, or crash.
     package = re.split(r"[.:]", path.strip())[0]
-    if importlib.util.find_spec(package) is None:
+    if package == "__main__" or importlib.util.find_spec(package) is None:
         raise BadInput(
             f"cannot find the module {package!r} of the variant {path!r}; install it, run from its folder, "
             f"or choose from: {', '.join(VARIANTS)}"
@@ -102,6 +101,8 @@ def checked_function(path: object) -> str:
 
 
 def why_unavailable(variant: Variant, device: str) -> str | None:
+    if variant.memory_limit and device != "cuda":
+        return "memory_limit caps a GPU's memory, and this run is on the CPU"
     if variant.is_fp8 and device != "cuda":
         return "FP8 needs an NVIDIA GPU of compute capability 8.9 or newer"
     if variant.function == XFORMERS and device != "cuda":

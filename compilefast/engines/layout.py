@@ -1,4 +1,4 @@
-"""Convolution weights in NHWC order, in place, since copies would double a UNet's convolutions.
+"""Convolution weights in NHWC order, in place, as the inductor engine's recipe has them.
 
 safetensors refuses such tensors, so `state_dict()` puts them back, and the next call converts again.
 """
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compilefast.runtime.guard import OWN_ATTRIBUTE
+from compilefast.guard.walk import OWN_ATTRIBUTE
 from compilefast.torch_internals import owns_storage_alone, remove_state_dict_pre_hook
 
 _CONVERTED = f"{OWN_ATTRIBUTE}_nhwc"  # marks a layer whose weight was contiguous before

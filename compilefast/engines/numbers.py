@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from compilefast.components import Role
+from compilefast.engines.role import Role
+from compilefast.runtime.capture import caller_is_capturing
 
 
 class Numbers:
@@ -24,7 +26,8 @@ class Numbers:
             value, dtype = named.get(name), None
             if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not sample.is_cpu:
                 dtype, value = value.dtype, value.item()
-            elif isinstance(value, kinds):
+            elif isinstance(value, kinds) or (name != self._role.timestep and isinstance(value, np.number)):
+                value = value.item() if isinstance(value, np.number) else value
                 dtype = torch.float64 if isinstance(value, float) else torch.int64
             if dtype is not None:
                 dtype = dtype if name == self._role.timestep else sample.dtype
@@ -35,6 +38,8 @@ class Numbers:
         self._latest.clear()
 
     def _tensor(self, name: str, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if caller_is_capturing():  # a kept one would be filled only by the caller's replays
+            return torch.full((), value, dtype=dtype, device=device)
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         key = (value, dtype, device, torch.is_inference_mode_enabled(), stream)
         latest = self._latest.get(name)

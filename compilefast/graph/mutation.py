@@ -24,6 +24,7 @@ class Memory:
 
     node: Node
     strides: tuple[int, ...]
+    offset: int
     writable: bool = True
 
 

@@ -9,6 +9,11 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """A node that calls this stands for a value laid out in the order of its dimensions."""
+    return tensor.contiguous()
+
+
 @dataclass(frozen=True, slots=True)
 class _Register:
     index: int
@@ -60,9 +65,11 @@ class Routine:
             return _Register(call.result)
 
         for node in work:
-            registers[node] = add(node)
+            is_only_stored = node in stored and node.target is dense  # one copy does for both
+            value = register_of(node.all_input_nodes[0]) if is_only_stored else add(node)
+            registers[node] = _Register(positions[node]) if is_only_stored else value
             if node in stored:
-                pair = [_Register(positions[node]), registers[node]]
+                pair = [_Register(positions[node]), value]
                 append(Tensor.copy_, tuple(pair), {}, pair)
         self._returned = [register_of(node).index for node in returned]
         for index in last_reader.keys() - set(self._returned):

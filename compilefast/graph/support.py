@@ -1,16 +1,15 @@
-"""Which ops a recording can stand for. Anything else is refused before it runs."""
+"""Which ops a recording can stand for, and how to get past the others without their effects."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from compilefast.errors import Unsupported
 from compilefast.graph.nodes import named_arguments
-from compilefast.torch_internals import OpOverload, schema_of
+from compilefast.torch_internals import OpOverload, schema_of, tree_map_only
 
 _READS_LAYOUT = {"as_strided", "as_strided_copy", "as_strided_scatter", "_reshape_alias", "is_set_to"}
 # Composite ops arrive whole, without the tags of the ops inside them.
@@ -33,11 +32,34 @@ _TRAINING_FLAG = {
 _HOST_READS = {"tolist", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__", "__repr__"}
 
 
-def check_op(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    if check := _check_for(op):
-        reason = check(named_arguments(op, args, kwargs))
-        if reason:
-            raise Unsupported(f"{reason} ({schema_of(op).name})")
+def why_refused(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    check = _check_for(op)
+    reason = check(named_arguments(op, args, kwargs)) if check else None
+    return reason and f"{reason} ({schema_of(op).name})"
+
+
+def run_without_effects(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A result of the right form, with no random number drawn and no tensor's values changed."""
+    writes_values = schema_of(op).written and torch.Tag.inplace_view not in op.tags
+    is_suspect = op.namespace != "aten" or op.__name__.split(".")[0] in _TRAINING_FLAG
+    if not (writes_values or is_suspect or torch.Tag.nondeterministic_seeded in op.tags):
+        return op(*args, **kwargs)
+    given: dict[int, Tensor] = {}
+
+    def on_meta(tensor: Tensor) -> Tensor:
+        twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        given[id(twin)] = tensor
+        return twin
+
+    meta_args, meta_kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+    device = kwargs.get("device") or next((tensor.device for tensor in given.values()), None)
+    meta_kwargs |= {"device": torch.device("meta")} if "device" in schema_of(op).defaults else {}
+    meta_kwargs |= {"generator": None} if "generator" in kwargs else {}
+    return tree_map_only(
+        Tensor,
+        lambda twin: given[id(twin)] if id(twin) in given else torch.zeros_like(twin, device=device),
+        op(*meta_args, **meta_kwargs),
+    )
 
 
 @functools.cache
@@ -81,20 +103,27 @@ def _check_statistics(flag: str, named: dict[str, Any]) -> str | None:
     return "a norm layer in training mode" if named[flag] and named["running_mean"] is not None else None
 
 
-class RefuseHostReads(TorchFunctionMode):
+class HostReads(TorchFunctionMode):
     """Some ways of reading a tensor dispatch no op, and show only at this level."""
+
+    def __init__(self, report: Callable[[str, Tensor | None], None]) -> None:
+        super().__init__()
+        self._report = report  # is given the way, and the tensor if only its values are read
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _HOST_READS:
-            raise Unsupported(f"a tensor is read on the host ({name})")
-        if name in ("tensor", "as_tensor", "new_tensor") and _holds_tensor(args[name == "new_tensor" :][:1]):
-            raise Unsupported(f"a tensor is read on the host ({name} of a list of tensors)")
+            self._report(name, args[0] if name == "tolist" else None)
+        elif name in ("tensor", "as_tensor", "new_tensor"):
+            data = [*args[name == "new_tensor" :][:1], (kwargs or {}).get("data")]
+            for tensor in _listed_tensors(data):
+                self._report(f"{name} of a list of tensors", tensor)
         return func(*args, **(kwargs or {}))
 
 
-def _holds_tensor(data: Sequence[Any], nested: bool = False) -> bool:
-    return any(
-        _holds_tensor(item, True) if isinstance(item, list | tuple) else nested and isinstance(item, Tensor)
-        for item in data
-    )
+def _listed_tensors(data: Sequence[Any], nested: bool = False) -> Iterator[Tensor]:
+    for item in data:
+        if isinstance(item, list | tuple):
+            yield from _listed_tensors(item, True)
+        elif nested and isinstance(item, Tensor):
+            yield item

@@ -6,13 +6,15 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from compilefast.errors import is_ours
 from compilefast.ops.primitives import await_inputs
-from compilefast.ops.toolchain import IMPORT_FAILURE, INTERPRETED, jit, tl
+from compilefast.ops.toolchain import GLUON_FAILURE, IMPORT_FAILURE, INTERPRETED, jit, tl
 
 # Programmatic dependent launch, on Hopper: a kernel is scheduled while the one before it still runs.
 DEPENDENT_LAUNCH = True
@@ -24,20 +26,66 @@ _diversion: ContextVar[Callable[..., None] | None] = ContextVar("diversion", def
 
 
 class Card(NamedTuple):
+    """What a device can do. Nothing else in the package reads a compute capability."""
+
     capability: tuple[int, int]
     multiprocessors: int
 
     @property
-    def is_hopper(self) -> bool:
+    def is_nvidia(self) -> bool:
+        return self != NO_CARD
+
+    @property
+    def has_async_copies(self) -> bool:
+        """Ampere's, with its bf16 tensor cores: the least that any kernel needs."""
+        return self.capability >= (8, 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
+    def has_warpgroup_mma(self) -> bool:
+        """Hopper's matrix instructions, with TMA to feed them. Later cards have others."""
+        return self.capability[0] == 9
+
+    @property
+    def launches_dependents(self) -> bool:
+        """Later cards can too, but the kernels have not been run that way on one."""
         return self.capability[0] == 9
 
 
-@functools.cache
+NO_CARD = Card((0, 0), 0)
+_INTERPRETER = Card((9, 0), 4)  # It takes Hopper's paths, with small grids.
+
+
+class GluonKernel(StrEnum):
+    SELF_ATTENTION = "self-attention"
+    FP8_MATMUL = "FP8 matrix product"
+
+
+EVERY_KERNEL = "every kernel"
+
+_turned_off: dict[tuple[GluonKernel, torch.device], str] = {}
+_probed: dict[torch.device, str | None] = {}
+
+
 def card(device: torch.device) -> Card:
-    if device.type != "cuda":
-        return Card((9, 0), 4)  # The interpreter takes Hopper's paths, with small grids.
+    if device.type == "cuda" and not torch.version.hip:
+        return _nvidia_card(_with_index(device))
+    return _INTERPRETER if INTERPRETED and device.type == "cpu" else NO_CARD
+
+
+@functools.cache
+def _nvidia_card(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
     return Card((properties.major, properties.minor), properties.multi_processor_count)
+
+
+def _with_index(device: torch.device) -> torch.device:
+    """A bare "cuda" means whichever GPU is current, so nothing may be remembered under that name."""
+    is_bare = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_bare else device
 
 
 @contextlib.contextmanager
@@ -65,24 +113,47 @@ def is_precompiling() -> bool:
     return _diversion.get() is not None
 
 
-@functools.cache
 def why_no_kernels(device: torch.device) -> str | None:
     """The reason that ops run their references on this device, or None if they run their kernels."""
-    if device.type != "cuda" and not (INTERPRETED and device.type == "cpu"):
-        return f"Triton kernels do not run on the {device.type} device"
-    if IMPORT_FAILURE:
+    device = _with_index(device)
+    if device not in _probed:
+        _probed[device] = _probe(device)
+    return _probed[device]
+
+
+def kernels_off(device: torch.device) -> dict[str, str]:
+    """The kernels that are off although the device could run them, with reasons. Launches nothing."""
+    device = _with_index(device)
+    if card(device).has_async_copies and (reason := IMPORT_FAILURE or _probed.get(device)):
+        return {EVERY_KERNEL: reason}
+    kernels = GluonKernel if card(device).has_warpgroup_mma else ()
+    return {kernel.value: reason for kernel in kernels if (reason := why_off(kernel, device))}
+
+
+def why_off(kernel: GluonKernel, device: torch.device) -> str | None:
+    return GLUON_FAILURE or _turned_off.get((kernel, _with_index(device)))
+
+
+def turn_off(kernel: GluonKernel, device: torch.device, reason: str) -> None:
+    _turned_off[kernel, _with_index(device)] = reason
+
+
+def _probe(device: torch.device) -> str | None:
+    if device.type == "cuda" and IMPORT_FAILURE:
         return IMPORT_FAILURE
-    if device.type == "cuda" and torch.version.hip:
-        return "the Triton kernels are written for NVIDIA GPUs"
-    try:
+    if not card(device).is_nvidia:
+        return f"the Triton kernels need an NVIDIA GPU, and {device} is not one"
+    if not card(device).has_async_copies:
         major, minor = card(device).capability
-        if major < 8:
-            return f"the GPU is too old: compute capability {major}.{minor}, and the kernels need 8.0"
+        return f"the GPU is too old: compute capability {major}.{minor}, and the kernels need 8.0"
+    try:
         # The probe takes no memory, so a card that is full for a moment is not written off.
         launch(_probe_kernel, (1,), device, 0)
-    except OSError as error:
-        return f"Triton cannot use its cache folder (see TRITON_CACHE_DIR) or its compilers: {error}"
     except Exception as error:
+        if not is_ours(error):
+            raise
+        if isinstance(error, OSError):
+            return f"Triton cannot use its cache folder (see TRITON_CACHE_DIR) or its compilers: {error}"
         return f"Triton cannot launch a kernel ({type(error).__name__}: {error})"
     return None
 
@@ -111,10 +182,15 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     if device.type != "cuda":
         kernel[grid](*args, PDL=False, **options)
         return
-    dependent = DEPENDENT_LAUNCH and card(device).is_hopper
-    options.update(PDL=dependent, launch_pdl=dependent)
+    options.update(launch_options(device))
     if receiver := _diversion.get():
         receiver(kernel, device, args, options)
         return
-    with torch.cuda.device(device.index):
+    with torch.cuda.device(device):
         kernel[grid](*args, **options)
+
+
+def launch_options(device: torch.device) -> dict[str, bool]:
+    dependent = DEPENDENT_LAUNCH and card(device).launches_dependents
+    # The kernels count on multiply-adds, which Triton 3.9 warns will no longer be its default.
+    return {"PDL": dependent, "launch_pdl": dependent, "enable_fp_fusion": True}

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from compilefast.ops.fp8 import peak_scales
+from compilefast.ops.fp8.quantize import peak_scales
 
 
 def conv(

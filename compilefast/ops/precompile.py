@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilefast.ops import dispatch, library
+from compilefast.errors import is_ours
+from compilefast.ops import dispatch, library, toolchain
 
 _MAX_THREADS = 8  # Triton's front end holds the GIL, so more gain nothing.
 
@@ -26,15 +27,24 @@ def compile_kernels(calls: Iterable[Callable[[], Any]]) -> None:
         def submit(kernel: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]) -> None:
             # Triton takes a dtype in place of an aligned tensor, which spares holding the memory.
             stand_ins = [arg.dtype if isinstance(arg, Tensor) else arg for arg in args]
-            key = (kernel, *options.items(), *(arg for arg in stand_ins if isinstance(arg, torch.dtype)))
+            key = (
+                kernel,
+                device,
+                *options.items(),
+                *(arg for arg in stand_ins if isinstance(arg, torch.dtype)),
+            )
             if key not in jobs:
                 jobs[key] = pool.submit(_compile, kernel, device, stand_ins, options)
 
         with dispatch.launches_diverted(submit):
             for call in calls:
                 call()
-    for job in jobs.values():
-        job.result()
+    for (kernel, *_), job in jobs.items():
+        error = job.exception()
+        # A kernel on trial meets its failure again there, and is turned off with that reason.
+        is_on_trial = toolchain.is_gluon(kernel) and not toolchain.IS_TESTED_RELEASE
+        if error and not (is_on_trial and is_ours(error)):
+            raise error
 
 
 def _compile(kernel: Any, device: torch.device, args: list[Any], options: dict[str, Any]) -> None:

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-# Gluon, Triton's language for explicit warps and barriers, is experimental, and a changed barrier could
-# hang a kernel. So it is used only in the releases whose generated code has been checked.
-_GLUON_RELEASES = ("3.6.", "3.8.")
+from compilefast.errors import is_ours
 
 try:
     import triton
@@ -13,9 +11,13 @@ try:
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
     from triton.tools.tensor_descriptor import TensorDescriptor
 
+    RELEASE = triton.__version__
     IMPORT_FAILURE = None
     INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 except Exception as error:  # A broken install can raise anything. `why_no_kernels` reports it.
+    if not is_ours(error):
+        raise
+    RELEASE = ""
     triton = tl = gdc_launch_dependents = gdc_wait = TensorDescriptor = None
     IMPORT_FAILURE = f"Triton cannot be imported ({type(error).__name__}: {error})"
     INTERPRETED = False
@@ -26,16 +28,26 @@ try:
     from triton.experimental.gluon.language.nvidia import hopper
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 
+    # Each by its newer name, or by the one that it had in Triton 3.6.
     sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
-    HAS_GLUON = triton.__version__.startswith(_GLUON_RELEASES)
-except Exception:  # The other kernels do without it.
-    gluon = gl = hopper = GluonDescriptor = sync_warps = None
-    HAS_GLUON = False
+    tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
+    tma_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
+    GLUON_FAILURE = None
+except Exception as error:  # The other kernels do without it. `kernels_off` reports it.
+    if not is_ours(error):
+        raise
+    gluon = gl = hopper = GluonDescriptor = sync_warps = tma_load = tma_store = None
+    GLUON_FAILURE = f"Triton's Gluon language cannot be imported ({type(error).__name__}: {error})"
+
+# Whether the GPU tests have run on this release. Gluon is experimental, so on others see `trials.py`.
+IS_TESTED_RELEASE = RELEASE.startswith("3.6.")
 
 __all__ = [
-    "HAS_GLUON",
+    "GLUON_FAILURE",
     "IMPORT_FAILURE",
     "INTERPRETED",
+    "IS_TESTED_RELEASE",
+    "RELEASE",
     "GluonDescriptor",
     "TensorDescriptor",
     "constexpr_function",
@@ -44,9 +56,12 @@ __all__ = [
     "gl",
     "gluon_jit",
     "hopper",
+    "is_gluon",
     "jit",
     "sync_warps",
     "tl",
+    "tma_load",
+    "tma_store",
 ]
 
 
@@ -57,14 +72,18 @@ def jit(function: Callable[..., Any]) -> Any:
 
 def gluon_jit(function: Callable[..., Any]) -> Any:
     """`jit` for Gluon. Triton's interpreter runs it as Triton, given stand-ins for `gl` and `hopper`."""
-    if INTERPRETED or not HAS_GLUON:
+    if INTERPRETED or GLUON_FAILURE:
         return jit(function)
     return gluon.jit(function, do_not_specialize=_sizes(function))
 
 
+def is_gluon(kernel: Any) -> bool:
+    return not GLUON_FAILURE and kernel.is_gluon()
+
+
 def constexpr_function(function: Callable[..., Any]) -> Any:
     """Plain Python that a kernel calls while it is compiled."""
-    return triton.constexpr_function(function) if HAS_GLUON else function
+    return function if GLUON_FAILURE else triton.constexpr_function(function)
 
 
 def _sizes(function: Callable[..., Any]) -> list[str]:

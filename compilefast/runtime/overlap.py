@@ -32,12 +32,12 @@ class _Mark(NamedTuple):
 _this_thread = threading.local()
 
 
-def now() -> Moment:
-    return Moment(threading.get_ident(), torch.cuda.current_stream(), time.perf_counter_ns())
+def now(device: torch.device) -> Moment:
+    return Moment(threading.get_ident(), torch.cuda.current_stream(device), time.perf_counter_ns())
 
 
-def leave_mark(inputs: Iterable[Tensor]) -> None:
-    moment = now()
+def leave_mark(inputs: Iterable[Tensor], device: torch.device) -> None:
+    moment = now(device)
     counted = [(weakref.ref(t), version_of(t), t.data_ptr()) for t in inputs if not t.is_inference()]
     _this_thread.mark = _Mark(moment, moment.stream.record_event(), counted)
 
@@ -45,7 +45,8 @@ def leave_mark(inputs: Iterable[Tensor]) -> None:
 def find_mark(inputs: Iterable[Tensor], since: Moment) -> torch.cuda.Event | None:
     """An event by which `inputs` were complete, and so was the call that was running at `since`."""
     mark: _Mark | None = getattr(_this_thread, "mark", None)
-    if mark is None or not since[:2] == mark.moment[:2] == now()[:2] or mark.moment.time <= since.time:
+    here = now(since.stream.device)
+    if mark is None or not since[:2] == mark.moment[:2] == here[:2] or mark.moment.time <= since.time:
         return None
     return mark.event if all(_is_unwritten(tensor, mark) for tensor in inputs) else None
 

@@ -1,6 +1,7 @@
 """From a recording to something that runs: passes, stages, constants."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +11,20 @@ from torch import Tensor
 from torch.fx import Graph
 from torch.fx.node import map_arg
 
+from compilefast.graph.budget import Budget, attach
 from compilefast.graph.nodes import Spec, Stage, spec
-from compilefast.graph.record import Recording, Result
+from compilefast.graph.record import Condition, Recording
+from compilefast.graph.result import Result
 from compilefast.graph.stages import Stages, split
 from compilefast.ops.dispatch import why_no_kernels
 from compilefast.ops.precompile import compile_kernels, is_kernel_op
 from compilefast.options import Options
 from compilefast.passes import FP8_PASSES, LOOP_PASSES, run_passes
 from compilefast.runtime.buffers import allocate
+from compilefast.runtime.memory import budget_by_rule
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     """Holds no weights, so it outlives any change of their values or addresses."""
 
@@ -28,6 +32,8 @@ class Program:
     constants: list[Tensor]
     result: Result
     written_inputs: list[int]
+    conditions: list[Condition]
+    budget: Budget
     rewrites: dict[str, int]
     device: torch.device | None  # the GPU that it uses, if any
     why_no_kernels: str | None
@@ -41,9 +47,15 @@ def build_program(
     options: Options,
     in_loop: bool,
     late: Collection[int] = (),
+    most_derived_bytes: float = math.inf,
 ) -> Program:
     """Outside a loop no stage is kept between calls, and no pass that counts on that is run."""
-    placeholders = recording.graph.find_nodes(op="placeholder")
+    devices = [*(tensor.device for tensor in inputs), *(output.device for output in recording.result.specs)]
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    budget = Budget(min(budget_by_rule(weights, gpu), most_derived_bytes))
+    if in_loop:
+        attach(budget, recording.graph)
+    placeholders = [node for node in recording.graph.nodes if node.op == "placeholder"]
     for index in conditioning:
         placeholders[len(weights) + index].meta["is_conditioning"] = True
     skip = [*options.disable, *(() if in_loop else LOOP_PASSES)]
@@ -51,8 +63,6 @@ def build_program(
     awaited = [placeholders[len(weights) + index] for index in late if "overlap_controlnet" not in skip]
     stages = split(recording.graph, (Stage.WEIGHTS, Stage.CONDITIONING) if in_loop else (), awaited)
     constants = stages.constants([*weights, *inputs, *recording.literals])
-    devices = [*(tensor.device for tensor in inputs), *(output.device for output in recording.result.specs)]
-    gpu = next((device for device in devices if device.type == "cuda"), None)
     no_kernels = why_no_kernels(gpu) if gpu else None
     if gpu and not no_kernels:
         compile_kernels(_kernel_calls(recording.graph))
@@ -61,6 +71,8 @@ def build_program(
         constants=[*recording.literals, *constants],
         result=recording.result,
         written_inputs=recording.written_inputs,
+        conditions=recording.conditions,
+        budget=budget,
         rewrites=rewrites,
         device=gpu,
         why_no_kernels=no_kernels,

@@ -1,5 +1,6 @@
 """A module's tensors, with the two facts that decide what can be reused: where they are, and versions."""
 
+import array
 import functools
 import hashlib
 import operator
@@ -25,15 +26,18 @@ class Weights:
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
         self._facts = {read: list(map(read, tensors)) for read in (*_PLACE, *_FORM)}
-        baked_in = self._facts[Tensor.data_ptr], self._facts[Tensor.stride]
-        self.addresses = hashlib.blake2b(repr(baked_in).encode()).digest()
+        self.pointers = self._facts[Tensor.data_ptr]
+        self.addresses = array.array("Q", self.pointers).tobytes()
         self._versioned = not any(map(Tensor.is_inference, tensors))
 
     @functools.cached_property
-    def forms(self) -> bytes:
-        """Equal for weights that one piece of generated code can read."""
-        facts = [self._facts[read] for read in _FORM], [tensor.device for tensor in self.tensors]
-        return hashlib.blake2b(repr(facts).encode()).digest()
+    def forms(self) -> tuple[Any, ...]:
+        """Equal for weights that one piece of code can read."""
+        return *(tuple(self._facts[read]) for read in _FORM), tuple(tensor.device for tensor in self.tensors)
+
+    @functools.cached_property
+    def digest_of_forms(self) -> bytes:
+        return hashlib.blake2b(repr(self.forms).encode()).digest()
 
     def are_in_place(self) -> bool:
         """The part of the guard that a replay cannot go without: no weight was freed."""

@@ -2,9 +2,11 @@
 
 from compilefast.bench import results
 from compilefast.bench.results import Environment, Errors, Row, Run, Sample, Workload
+from compilefast.bench.variants import COMPILEFAST
 
 SD15 = Workload("sd15", 512, 512, 50)
 SDXL = Workload("sdxl", 1024, 1024, 30)
+FP8 = {"definition": {"function": COMPILEFAST, "options": {"precision": "fp8"}}}
 
 
 def row(variant, wall_ms, workload=SD15, **fields):

@@ -1,51 +1,83 @@
 """A user's variants, most of them faulty in one way."""
 
-import os
-import subprocess
-import sys
-import time
-from pathlib import Path
-
 import torch
 
+from compilefast.bench.running import prompts
 from compilefast.bench.worker import recipes
 
 
 def wrong_kernel(pipe):
     """A GroupNorm that drops its bias: the images stay finite and plausible."""
-    import compilefast
-
     real = torch.nn.functional.group_norm
     torch.nn.functional.group_norm = lambda x, groups, weight, _bias, eps: real(x, groups, weight, None, eps)
-    return compilefast.compile(pipe)
 
 
-def crashes(pipe):
-    os.abort()
+def _after_postprocessing(pipe, change):
+    postprocess = pipe.image_processor.postprocess
+    pipe.image_processor.postprocess = lambda images, **options: change(postprocess, images, **options)
 
 
-def out_of_memory_once(pipe):
-    marker = Path(os.environ["VARIANT_SCRATCH"], "tried")
-    if not marker.exists():
-        marker.touch()
-        raise torch.OutOfMemoryError("CUDA out of memory")
+def black_images(pipe):
+    _after_postprocessing(pipe, lambda process, images, **options: process(images * 0 - 1, **options))
 
 
-def writes_down_its_cache(pipe):
-    cache = Path(os.environ["TRITON_CACHE_DIR"])
-    with Path(os.environ["VARIANT_SCRATCH"], "caches").open("a") as log:
-        print(cache.exists(), file=log)
-    cache.mkdir(exist_ok=True)
+def darker_images(pipe):
+    _after_postprocessing(pipe, lambda process, images, **options: process(images - 0.1, **options))
 
 
-def hangs_with_a_child(pipe):
-    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
-    Path(os.environ["VARIANT_SCRATCH"], "draft").write_text(f"{os.getpid()} {child.pid}")
-    Path(os.environ["VARIANT_SCRATCH"], "draft").rename(Path(os.environ["VARIANT_SCRATCH"], "pids"))
-    time.sleep(120)
+def half_size_images(pipe):
+    _after_postprocessing(pipe, lambda process, images, **options: process(images[..., ::2, ::2], **options))
+
+
+def mirrors_pil_images(pipe):
+    """Only the timed calls ask for those."""
+    to_pil = pipe.image_processor.numpy_to_pil
+    pipe.image_processor.numpy_to_pil = lambda images: to_pil(images[:, :, ::-1])
+
+
+def keeps_its_timed_image(pipe):
+    def call(**kwargs):
+        if kwargs["generator"].initial_seed() > 1:
+            kwargs |= {"generator": torch.manual_seed(1), "prompt": prompts.BUILT_IN[1]}
+        return pipe(**kwargs)
+
+    return call
+
+
+def wraps_the_pipeline(pipe):
+    return lambda **kwargs: pipe(**kwargs)
+
+
+def halves_the_steps(pipe):
+    return lambda num_inference_steps, **kwargs: pipe(num_inference_steps=num_inference_steps // 2, **kwargs)
+
+
+def weaker_guidance(pipe):
+    return lambda **kwargs: pipe(guidance_scale=5.0, **kwargs)
+
+
+def reuses_every_second_output(pipe):
+    """From the third step on, as caches do."""
+    forward, outputs = pipe.unet.forward, []
+
+    def cached(sample, timestep, **kwargs):
+        step = pipe.scheduler.timesteps.tolist().index(timestep)
+        if step < 2 or step % 2:
+            outputs.append(forward(sample, timestep, **kwargs))
+        return outputs[-1]
+
+    pipe.unet.forward = cached
+
+
+def errs_late(pipe):
+    def shift(unet, args, output):
+        return (output[0] + (0 if args[1] in pipe.scheduler.timesteps[:2] else 1),)
+
+    pipe.unet.register_forward_hook(shift)
 
 
 def compiles_at_every_prompt(pipe):
+    torch.compiler.reset()  # or another test's prompts would be known
     add_length = torch.compile(lambda x, text: x + len(text), backend="eager")
     encode = pipe.encode_prompt
 
@@ -56,12 +88,12 @@ def compiles_at_every_prompt(pipe):
     pipe.encode_prompt = encode_prompt
 
 
-def overflows_after_warm_up(pipe):
+def overflows_in_round_two(pipe):
     encode = pipe.encode_prompt
 
     def encode_prompt(prompt, *args, **kwargs):
         embeddings, negative = encode(prompt, *args, **kwargs)
-        return embeddings * (1 if prompt == "first" else float("inf")), negative
+        return embeddings * (float("inf") if prompt == prompts.BUILT_IN[2] else 1), negative
 
     pipe.encode_prompt = encode_prompt
 

@@ -2,17 +2,16 @@
 
 import time
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 import numpy as np
-import psutil
 
 from compilefast.bench import traffic
-from compilefast.bench.catalog import MODELS
+from compilefast.bench.models.catalog import MODELS
 from compilefast.bench.results import OK, Breakdown, Environment, Sample, Timed
-from compilefast.bench.running import environment, plan, process
+from compilefast.bench.running import process
 
 TIMED_COMMANDS = ("stream", "changes", "measure")
+EAGER_PEAK_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Command:
     name: str
     start: float
     end: float
+    arguments: dict
 
 
 @dataclass
@@ -30,12 +30,14 @@ class Machine:
     history: list[Command] = field(default_factory=list)
     failures: dict = field(default_factory=dict)  # (end of the log's name, command): a reply to give once
 
+    card = Environment("cuda", "Some CPU", "Some GPU", cores=16)
+
     def install(self, monkeypatch):
-        card = Environment("cuda", "Some CPU", "Some GPU", cores=16)
-        monkeypatch.setattr(environment, "describe", lambda device: card)
-        monkeypatch.setattr(environment, "memory_budget", lambda device: 77.5 * 2**30)
-        monkeypatch.setattr(plan, "why_unavailable", lambda variant, device: None)
-        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1, total=1))
+        running = "compilefast.bench.running"
+        monkeypatch.setattr(f"{running}.environment.describe", lambda device: self.card)
+        monkeypatch.setattr(f"{running}.environment.free_memory", lambda device: 77.5 * 2**30)
+        monkeypatch.setattr(f"{running}.plan.why_unavailable", lambda variant, device: None)
+        monkeypatch.setattr(f"{running}.runner.Runner._host_has_room", lambda runner: True)
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(process, "Worker", lambda log, variables, timeout_s: Worker(self, log.name))
         monkeypatch.setattr(process, "wait_for_any", self.wait_for_any)
@@ -50,10 +52,8 @@ class Machine:
         is_cold = ".cold" in worker.log or worker.workload.kind == "serving"
         if command == "start" and worker.variant.startup == "minutes" and is_cold:
             return 150 * effort
-        return {"open_stream": 300, "soak": 200, "eager_twin": 100, "fp32_twin": 100}.get(command, 5) * effort
-
-    def resident_bytes(self, worker):
-        return 2.6 * MODELS[worker.workload.model].parameters
+        long = {"open_stream": 300, "endurance": 200, "eager_endurance": 100, "fp32_endurance": 100}
+        return long.get(command, 5) * effort
 
 
 class Worker:
@@ -66,7 +66,8 @@ class Worker:
         vars(self).update(arguments)
         self.command, self.asked_at = command, self.machine.now
         self.done_at = self.asked_at + self.machine.seconds(self, command)
-        self.machine.history.append(Command(self.log, self.workload, command, self.asked_at, self.done_at))
+        asked = Command(self.log, self.workload, command, self.asked_at, self.done_at, arguments)
+        self.machine.history.append(asked)
 
     def reply(self):
         if self.machine.now < self.done_at:
@@ -75,25 +76,30 @@ class Worker:
         for ending, failing in self.machine.failures:
             if self.log.endswith(ending) and failing == command:
                 return self.machine.failures.pop((ending, failing))
-        return OK, self._answer(command)
+        return OK, answer_to(command, self.workload, self.requests, self.done_at - self.asked_at)
 
-    def _answer(self, command):
-        if command == "changes":
-            return [Timed(request, 1.0) for request in traffic.changes(self.workload)]
-        if command == "breakdown":
-            return Breakdown({"GEMM": 1.0}, {}, 700.0)
-        outputs = {"unet": np.ones(1)}
-        if command in ("soak", "eager_twin", "fp32_twin"):
-            many = {"outputs": [outputs] * self.soak_requests, "reserved_bytes": [1] * self.soak_requests}
-            return many | {"stale": {}, "fallbacks": {}, "short_of_memory": False}
-        return {
-            **dict.fromkeys(("outputs", "eager", "fp32"), outputs),
-            **dict.fromkeys(("vae_dtype", "scheduler_class", "images", "flops", "peak_memory_bytes")),
-            **{key: {} for key in ("activity", "rewrites", "fallbacks")},
-            "seconds": self.done_at - self.asked_at,
-            "resident_bytes": self.machine.resident_bytes(self),
-            "timed": [],
-            "sample": Sample(1000.0, 900.0, 10),
-            "finite": True,
-            "short_of_memory": False,
-        }
+
+def answer_to(command, workload, requests=0, seconds=1.0):
+    if command == "changes":
+        return [Timed(request, 1.0) for request in traffic.changes(workload)]
+    if command == "breakdown":
+        return Breakdown({"GEMM": 1.0}, {}, 700.0)
+    outputs = {"unet": np.ones(1)}
+    if command.endswith("endurance"):
+        many = {"outputs": [outputs] * requests, "reserved_bytes": [1] * requests}
+        return many | {"stale": {}, "fallbacks": {}, "short_of_memory": False}
+    return {
+        **dict.fromkeys(("outputs", "eager", "fp32"), outputs),
+        **dict.fromkeys(("images", "fp32_images"), np.linspace(0, 1, 12).reshape(1, 2, 2, 3)),
+        **dict.fromkeys(("steps", "denoiser_calls"), 10),
+        **dict.fromkeys(("vae_dtype", "scheduler_class", "flops")),
+        **dict.fromkeys(("short_of_memory", "is_repeat"), False),
+        **{key: {} for key in ("activity", "rewrites", "fallbacks")},
+        "seconds": seconds,
+        "resident_bytes": 0 if workload.tiny else 2.6 * MODELS[workload.model].parameters,
+        "peak_memory_bytes": EAGER_PEAK_BYTES,
+        "timed": [],
+        "explained": [],
+        "sample": Sample(1000.0, 900.0, 10),
+        "finite": True,
+    }

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from compilefast.ops import dispatch
-from compilefast.ops.bias_residual import bias_residual
-from compilefast.ops.cross_attention import MAX_KEYS, cross_attention, projected_cross_attention
-from compilefast.ops.geglu import geglu
-from compilefast.ops.group_norm import group_norm, skip_group_norm
-from compilefast.ops.layer_norm import layer_norm, skip_layer_norm
-from compilefast.ops.linear_geglu import linear_geglu
-from compilefast.ops.upsample_conv import interleave_phases, phase_weights
+from compilefast.ops.attention.cross_attention import MAX_KEYS, cross_attention, projected_cross_attention
+from compilefast.ops.conv.upsample_conv import interleave_phases, phase_weights
+from compilefast.ops.linear.bias_residual import bias_residual
+from compilefast.ops.linear.geglu import geglu
+from compilefast.ops.linear.linear_geglu import linear_geglu
+from compilefast.ops.norm.group_norm import group_norm, skip_group_norm
+from compilefast.ops.norm.layer_norm import layer_norm, skip_layer_norm
 
 
 class Call(NamedTuple):

@@ -1,6 +1,10 @@
 """The cases of every op, by name."""
 
-from tests.ops import attention_cases, cases, conv_cases, fp8_cases, winograd_cases
+from tests.ops import cases
+from tests.ops.attention import cases as attention_cases
+from tests.ops.conv import cases as conv_cases
+from tests.ops.conv import winograd_cases
+from tests.ops.fp8 import cases as fp8_cases
 
 _FILES = (cases, attention_cases, conv_cases, fp8_cases, winograd_cases)
 ODD_CASES = {name: case for file in _FILES for name, case in file.ODD_CASES.items()}

@@ -123,13 +123,7 @@ _HOPPER = SimpleNamespace(
         arrive=lambda barrier, pred=True: _update(barrier, _number(pred), 0),
         expect=lambda barrier, size: _update(barrier, 1, _number(size)),
     ),
-    tma=SimpleNamespace(
-        async_copy_global_to_shared=_fetch,
-        async_copy_shared_to_global=lambda descriptor, position, source: descriptor.store(
-            position, source.value
-        ),
-        store_wait=_nothing,
-    ),
+    tma=SimpleNamespace(store_wait=_nothing),
     fence_async_shared=_nothing,
     warpgroup_mma=_multiply,
     warpgroup_mma_wait=lambda pending, deps: deps if len(deps) > 1 else deps[0],
@@ -142,6 +136,8 @@ def install():
         "gl": _Language(),
         "hopper": _HOPPER,
         "sync_warps": _nothing,
+        "tma_load": _fetch,
+        "tma_store": lambda descriptor, position, source: descriptor.store(position, source.value),
         "GluonDescriptor": lambda *args: toolchain.TensorDescriptor(*args[:4]),
     }
     tl.core.tensor_descriptor_base.layout = tl.block_type.layout = None

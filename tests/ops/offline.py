@@ -27,9 +27,8 @@ def compiling_for(architecture):
     compiled = []
 
     def launch(kernel, grid, device, *args, **options):
-        dependent = dispatch.DEPENDENT_LAUNCH and card.is_hopper
         compiled.append(
-            kernel.run(*args, grid=grid, warmup=True, PDL=dependent, launch_pdl=dependent, **options)
+            kernel.run(*args, grid=grid, warmup=True, **options, **dispatch.launch_options(device))
         )
 
     with (

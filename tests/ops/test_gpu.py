@@ -7,9 +7,10 @@ import torch
 
 from compilefast.ops import dispatch
 from compilefast.ops.precompile import compile_kernels
-from tests.ops import cases, catalog, fp8_cases
+from tests.ops import cases, catalog
 from tests.ops.cases import Draw, check_kernel
 from tests.ops.catalog import model_cases
+from tests.ops.fp8 import cases as fp8_cases
 
 pytestmark = pytest.mark.gpu
 

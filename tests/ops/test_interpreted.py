@@ -11,10 +11,20 @@ import pytest
 from tests.ops.interpret import runs
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("op", sorted({name.split("-")[0] for name in runs()}))
+@pytest.mark.parametrize("op", sorted({name.split("-")[0] for name in runs()} - {"trial"}))
 def test_kernel_is_as_accurate_as_pytorch(op, interpreter):
+    check_runs(op, interpreter)
+
+
+@pytest.mark.exhaustive
+def test_the_gluon_kernels_pass_their_trials(interpreter):
+    check_runs("trial", interpreter)
+
+
+def check_runs(op, interpreter):
     names = [name for name in runs() if name.split("-")[0] == op]
     interpreter.stdin.write(json.dumps(names) + "\n")
     interpreter.stdin.flush()

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compilefast.ops.bias_residual import bias_residual
-from compilefast.ops.upsample_conv import interleave_phases, phase_weights
+from compilefast.ops.conv.upsample_conv import interleave_phases, phase_weights
+from compilefast.ops.linear.bias_residual import bias_residual
 from tests.ops.cases import ODD_CASES, Draw, exact_outputs
 
 

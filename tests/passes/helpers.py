@@ -5,6 +5,7 @@ from compilefast.graph.record import record
 from compilefast.options import Options
 from compilefast.passes import PASS_NAMES
 from compilefast.runtime.program import build_program
+from compilefast.runtime.runner import copied_out
 
 
 def randn(*shapes):
@@ -30,7 +31,8 @@ def compiled(function, weights, inputs, conditioning=(), disable=(), relative_er
             outputs = stage(tensors)
         outputs = stage(tensors)  # a second step must find its inputs and slots intact
         torch.testing.assert_close(given, [*weights, *fresh], rtol=0, atol=0)
-        found, expected = program.result.build(outputs), function(*weights, *fresh)
+        laid_out = copied_out(program, outputs, None)
+        found, expected = program.result.build(laid_out, given), function(*weights, *fresh)
     if relative_error is None:
         torch.testing.assert_close(found, expected)
     else:

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import compilefast
-from compilefast.engines.host_timesteps import expect_step
-from tests.pipelines.twins import image, tiny
+from compilefast.pipelines.host_timesteps import expect_step
+from tests.pipelines.twins import TOLERANCE, VISIBLE, distance, image, tiny
 
 SCHEDULERS = pytest.mark.parametrize("kind", [diffusers.PNDMScheduler, diffusers.DDIMScheduler])
 
@@ -77,6 +77,19 @@ def test_a_timestep_that_is_edited_is_followed(device, monkeypatch):
         seen.append(scheduler.step(None, timestep, None))
     assert [timestep.item() for timestep in seen] == [750, 499, 248, 0]
     assert seen[3].is_cpu
+
+
+@SCHEDULERS
+def test_timesteps_edited_in_inference_mode(kind, device):
+    def shift(pipe, step, timestep, tensors):
+        pipe.scheduler.timesteps[step + 1 :] //= 2
+        return tensors
+
+    fast, eager = compiled_with(kind, device), compilefast.restore(compiled_with(kind, device))
+    with torch.inference_mode():
+        images = [image(pipe, callback_on_step_end=shift) for pipe in (fast, eager)]
+        assert distance(images[1], image(eager)) > VISIBLE
+    assert distance(*images) < TOLERANCE
 
 
 def test_a_step_that_the_user_replaced_is_left_alone():

@@ -34,6 +34,7 @@ def unload(pipe):
 
 
 @pytest.mark.parametrize("model", ["sd15", "sdxl"])
+@pytest.mark.slow
 def test_load_combine_switch_and_unload(twins, model):
     twins(model).check_changes(
         load(adapter(model, 1), "a"),
@@ -74,13 +75,18 @@ def test_loaded_before_compile(twins):
     assert distance(pair.check(), with_adapter) > VISIBLE
 
 
+@pytest.mark.slow
 def test_scale_of_one_call(twins):
     pair = twins("sd15")
     pair.apply(load(adapter("sd15", 1) | adapter("sd15", 2, ("q_proj", "v_proj"), "text_encoder")))
     pair.apply(lambda pipe: pipe.set_adapters(["a"], [0.8]))
     # After a scale of 0, diffusers itself resets the adapter's weight to 1.
-    scales = [{"cross_attention_kwargs": {"scale": scale}} for scale in (0.7, 0.3, 0.0, 0.7)]
-    pair.check_changes(*scales, undo=lambda pipe: pipe.set_adapters(["a"], [0.8]))
+    scales = [{"cross_attention_kwargs": {"scale": scale}} for scale in (0.7, 0.3, 0.0)]
+    pair.check_changes(*scales[:2])
+    first = pair.check(**scales[0])
+    pair.check(falls_back="a first call changed the module", **scales[2])
+    assert distance(pair.check(**scales[0]), first) > VISIBLE
+    pair.apply(lambda pipe: pipe.set_adapters(["a"], [0.8]))
     before = pair.stats.compiles
     pair.check(**scales[0])
     assert pair.stats.compiles == before or not pair.is_fused
@@ -130,5 +136,6 @@ def test_fused_and_unloaded_leaves_only_new_values(twins):
     ],
     ids=["convolutions", "text encoder", "DoRA"],
 )
+@pytest.mark.slow
 def test_kinds(twins, kind):
     twins("sd15").check_changes(load(adapter("sd15", 1, **kind)), undo=unload)

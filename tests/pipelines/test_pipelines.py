@@ -9,8 +9,8 @@ from PIL import Image
 
 import compilefast
 from compilefast.api import component_reports
-from compilefast.bench.components import build_component
 from compilefast.bench.models import build, call_kwargs
+from compilefast.bench.models.components import build_component
 from compilefast.passes import PASS_NAMES
 from tests.pipelines.twins import TOLERANCE, Twins, distance, image, tiny
 
@@ -28,6 +28,7 @@ def test_text_to_image(twins, model):
 
 @pytest.mark.parametrize("model", ["sd15", "sdxl"])
 @pytest.mark.parametrize("task", ["Image2Image", "Inpainting"])
+@pytest.mark.slow
 def test_image_to_image(twins, model, task):
     pair = twins(model, convert=getattr(diffusers, f"AutoPipelineFor{task}").from_pipe)
     mask = {"mask_image": PICTURE.convert("L")} if task == "Inpainting" else {}
@@ -69,6 +70,7 @@ def test_autocast(device):
 
 
 @pytest.mark.parametrize("name", PASS_NAMES)
+@pytest.mark.slow
 def test_any_pass_can_be_disabled(name):
     pair = Twins("sd15", "cpu", disable=[name])
     pair.check(output_type="latent", guidance_scale=1.0, num_inference_steps=2)
@@ -77,6 +79,7 @@ def test_any_pass_can_be_disabled(name):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("denormalize", [None, [True, True], [True, False]])
+@pytest.mark.slow
 def test_image_conversion_gives_the_same_bytes(device, dtype, denormalize):
     pair = Twins("sd15", device)
     decoded = torch.randn(2, 3, 40, 56, device=device).to(dtype)
@@ -124,7 +127,7 @@ def test_max_graphs_evicts_the_least_recently_used(device):
 
 
 def test_a_large_batch_is_decoded_in_slices(twins, monkeypatch):
-    monkeypatch.setattr("compilefast.components._PIXELS_PER_VAE_PASS", 2 * 64 * 64)
+    monkeypatch.setattr("compilefast.pipelines.roles._PIXELS_PER_VAE_PASS", 2 * 64 * 64)
     pair = twins("sd15")
     pair.check(num_images_per_prompt=3)
     assert compilefast.stats(pair.fast.vae).compiles == 2  # a pass of two images, and one of one
@@ -147,6 +150,7 @@ def test_eight_1024_px_images_decode(request):
 @pytest.mark.parametrize(
     "name", ["PNDM", "DDIM", "DPMSolverMultistep", "UniPCMultistep", "HeunDiscrete", "LCM"]
 )
+@pytest.mark.slow
 def test_schedulers(twins, name):
     def switch(pipe, name=name):
         pipe.scheduler = getattr(diffusers, f"{name}Scheduler").from_config(pipe.scheduler.config)

@@ -12,6 +12,8 @@ import compilefast
 from compilefast.bench.models import call_kwargs
 from tests.pipelines.twins import TOLERANCE, distance, image, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_controlnet_scale_and_window_compile_nothing(twins):
     pair = twins("controlnet")

@@ -24,6 +24,7 @@ def test_inference_mode_and_no_grad_take_turns(twins):
     assert pair.stats.compiles == 3 or not pair.is_fused
 
 
+@pytest.mark.slow
 def test_four_threads_on_one_unet(twins):
     pair = twins("sd15")
     pair.check()
@@ -47,7 +48,7 @@ def out_of_memory(*args, **kwargs):
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 GiB")
 
 
-@pytest.mark.parametrize("place", ["engines.fused.record", "runtime.execution.Execution.run"])
+@pytest.mark.parametrize("place", ["engines.first_call.record", "runtime.execution.Execution.run"])
 def test_a_passing_failure_is_logged_once_and_forgotten(device, monkeypatch, caplog, place):
     pair = Twins("sd15", device)
     with monkeypatch.context() as patch, caplog.at_level(logging.WARNING, "compilefast"):

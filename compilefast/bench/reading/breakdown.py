@@ -9,19 +9,20 @@ from compilefast.bench.reading.tables import weights_of
 from compilefast.bench.results import OK, Breakdown, Row, Run
 
 Profiled = list[tuple[Row, Breakdown]]
+_HEADER = ["model", "variant", *KINDS, "all, profiled", "timed"]
 
 
 def report(run: Run) -> list[Table]:
     """Empty for a run in which no row has a breakdown."""
     profiled = [(row, row.breakdown) for row in run.rows if row.breakdown and row.status == OK]
-    if not profiled:
-        return []
     decoded = [(row, parts) for row, parts in profiled if parts.decode_ms]
-    return [step_table(profiled, run), *([decode_table(decoded, run)] if decoded else [])]
+    return [make(rows, run) for make, rows in ((step_table, profiled), (decode_table, decoded)) if rows]
 
 
 def step_table(profiled: Profiled, run: Run) -> Table:
-    rates = _best_rates(profiled)
+    rates: dict[str, float] = {}  # the best: each row measures it once, and a warm card runs slower
+    for row, parts in profiled:
+        rates[_precision(row)] = max(rates.get(_precision(row), 0.0), parts.gemm_tflop_per_s)
     lines = []
     for row, parts in profiled:
         timed = fmean(sample.step_ms for sample in row.samples)
@@ -42,19 +43,8 @@ def step_table(profiled: Profiled, run: Run) -> Table:
 
 
 def decode_table(profiled: Profiled, run: Run) -> Table:
-    lines = [
-        _line(row, run, parts.decode_ms, fmean(sample.vae_ms for sample in row.samples))
-        for row, parts in profiled
-    ]
+    lines = [_line(row, run, parts.decode_ms, summary.stage_ms(row)["vae"]) for row, parts in profiled]
     return Table(_title("the VAE decode", profiled, run), _HEADER, lines, text_columns=2)
-
-
-def _best_rates(profiled: Profiled) -> dict[str, float]:
-    """Each row measures the rate once, and a warm card runs slower."""
-    rates: dict[str, float] = {}
-    for row, parts in profiled:
-        rates[_precision(row)] = max(rates.get(_precision(row), 0.0), parts.gemm_tflop_per_s)
-    return rates
 
 
 def _precision(row: Row) -> str:
@@ -67,8 +57,5 @@ def _line(row: Row, run: Run, ms_by_kind: dict[str, float], timed_ms: float) -> 
 
 
 def _title(what: str, profiled: Profiled, run: Run) -> str:
-    weights = weights_of([row for row, _ in profiled])
+    weights = weights_of(row for row, _ in profiled)
     return f"Milliseconds of {what} by kind of kernel, on {run.environment.hardware}, {weights}"
-
-
-_HEADER = ["model", "variant", *KINDS, "all, profiled", "timed"]

@@ -1,43 +1,31 @@
 """Verdicts on a new run against a base run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compilefast.bench.errors import BadInput, choose
 from compilefast.bench.reading import serving, summary
-from compilefast.bench.reading.bars import SERVING_BARS
-from compilefast.bench.reading.ratios import Ratio
+from compilefast.bench.reading.ratios import Ratio, is_above, ratio_of_medians
+from compilefast.bench.reading.regressions import regressions_of
 from compilefast.bench.reading.render import Table, number
-from compilefast.bench.results import OK, Row, Run, Workload
+from compilefast.bench.results import OK, PENDING, Row, Run, Workload
 
 DEFAULT_THRESHOLD = 0.05
 FASTER, SLOWER, SAME, INCONCLUSIVE = "faster", "slower", "same", "inconclusive"
-FAILED, NEW, MISSING = "failed", "new", "missing"
-MISSED_BAR = "missed a bar"
+WORSE, FAILED, NEW, MISSING, UNFINISHED = "worse", "failed", "new", "missing", "unfinished"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Comparison:
+    """One line of the table, and of the JSON."""
+
     workload: Workload
     variant: str
     verdict: str
-    base: Row | None
-    new: Row | None
-    time_ratio: Ratio | None  # new over base, by wall clock
-    lost_bars: tuple[str, ...] = ()
-
-    @property
-    def blocks(self) -> bool:
-        return self.verdict in (SLOWER, FAILED, MISSED_BAR)
-
-
-def verdict_of(time_ratio: Ratio, threshold: float) -> str:
-    """A change has to be both beyond the threshold and beyond the noise; "same" has to be shown too."""
-    slow, fast = 1 + threshold, 1 / (1 + threshold)
-    if time_ratio.value > slow and time_ratio.low > 1:
-        return SLOWER
-    if time_ratio.value < fast and time_ratio.high < 1:
-        return FASTER
-    return SAME if fast <= time_ratio.low and time_ratio.high <= slow else INCONCLUSIVE
+    base_ms: float | None  # the median wall clock
+    new_ms: float | None
+    time_ratio: Ratio | None = None  # new over base
+    regressions: dict[str, str] = field(default_factory=dict)  # what got worse, and how
+    warnings: list[str] = field(default_factory=list)
 
 
 def compare(
@@ -51,48 +39,51 @@ def compare(
         )
     before, after = ({row.key: row for row in run.rows} for run in (base, new))
     if pair is not None:
-        before, after = (
-            _only(run, name, " to ".join(pair)) for run, name in zip((base, new), pair, strict=True)
-        )
-    comparisons = []
+        before, after = _only(base, pair[0], " to ".join(pair)), _only(new, pair[1], " to ".join(pair))
+    lines = []
     for workload, variant in before | after:
         rows = before.get((workload, variant)), after.get((workload, variant))
-        comparisons.append(_judge(workload, variant, *rows, threshold))
-        base_lora, new_lora = map(serving.with_lora, rows)
-        if base_lora or new_lora:
-            comparisons.append(_judge(workload, f"{variant} with a LoRA", base_lora, new_lora, threshold))
-    return comparisons
+        lines.append(_judge(workload, variant, *rows, threshold))
+        if any(with_lora := [serving.with_lora(row) for row in rows]):
+            lines.append(_judge(workload, f"{variant} with a LoRA", with_lora[0], with_lora[1], threshold))
+    return lines
 
 
-def comparison_table(comparisons: list[Comparison], base: Run, new: Run, threshold: float) -> Table:
-    lines, notes = [], []
-    for item in comparisons:
-        speeds = [summary.speed_of(row) if row else None for row in (item.base, item.new)]
-        lines.append(
-            [
-                item.workload.model,
-                item.workload.describe(),
-                item.variant,
-                item.verdict,
-                *(number(speed.wall_ms if speed else None, ".1f") for speed in speeds),
-                _change(item.time_ratio),
-                *(number(speed.it_per_s if speed else None, ".1f") for speed in speeds),
-            ]
-        )
-        notes += [f"{item.workload.model}, {item.variant}: {lost}" for lost in item.lost_bars]
-        for side, row in (("base", item.base), ("new", item.new)):
-            if row is not None and row.status != OK:
-                status = f"{row.status}: {row.cause}" if row.cause else row.status
-                notes.append(f"{item.workload.model}, {item.variant}, {side}: {status}")
-    if base.environment.cpu != new.environment.cpu:
-        notes.append(f"The CPUs differ, which moves times: {base.environment.cpu} and {new.environment.cpu}.")
-    for name, version in new.environment.versions.items():
-        if base.environment.versions.get(name, version) != version:
-            notes.append(f"{name} went from {base.environment.versions[name]} to {version}.")
-    header = ["model", "workload", "variant", "verdict", "base ms", "new ms", "change in time (95%)"]
-    commits = " to ".join(run.environment.commit or "an unknown commit" for run in (base, new))
-    title = f"From {commits} on {new.environment.hardware}; changes count from {100 * threshold:g}%"
-    return Table(title, [*header, "base it/s", "new it/s"], lines, notes, text_columns=4)
+def why_incomplete(lines: list[Comparison]) -> str | None:
+    if not any(line.time_ratio for line in lines):
+        return "nothing was compared: no workload and variant has a measurement in both files"
+    if unfinished := sum(line.verdict == UNFINISHED for line in lines):
+        return f"the new run has not finished {unfinished} of the base's rows; go on with it by --resume"
+    return None
+
+
+def differences(base: Run, new: Run) -> list[str]:
+    """In the conditions, which can move figures with no change in the code."""
+    before, after = (
+        {"The CPU": run.environment.cpu, "The driver": run.environment.driver, **run.environment.versions}
+        | {"--caches": run.caches}
+        for run in (base, new)
+    )
+    changed = [name for name in before if after.get(name, before[name]) != before[name]]
+    return [f"{name} went from {before[name]} to {after[name]}." for name in changed]
+
+
+def comparison_table(lines: list[Comparison], base: Run, new: Run, threshold: float) -> Table:
+    cells, notes = [], []
+    for line in lines:
+        change = "-"
+        if ratio := line.time_ratio:
+            change = f"{ratio.value - 1:+.1%} ({ratio.low - 1:+.1%} to {ratio.high - 1:+.1%})"
+        words = [line.workload.model, line.workload.describe(), line.variant, line.verdict]
+        times = [number(line.base_ms, ".1f"), number(line.new_ms, ".1f"), change]
+        cells.append([*words, ", ".join(line.regressions) or "-", *times])
+        remarks = [*line.regressions.items(), *(("warning", warning) for warning in line.warnings)]
+        notes += [f"{line.workload.label}, {line.variant}: {name}: {text}" for name, text in remarks]
+    header = ["model", "workload", "variant", "verdict", "regressions", "base median ms", "new median ms"]
+    commits = " to ".join((run.environment.commit or "unknown")[:12] for run in (base, new))
+    title = f"From commit {commits} on {new.environment.hardware}; times count from {100 * threshold:g}%"
+    notes += differences(base, new)
+    return Table(title, [*header, "change in time (95%)"], cells, notes, text_columns=5)
 
 
 def _only(run: Run, name: str, label: str) -> dict[tuple[Workload, str], Row]:
@@ -103,29 +94,48 @@ def _only(run: Run, name: str, label: str) -> dict[tuple[Workload, str], Row]:
 def _judge(
     workload: Workload, variant: str, base: Row | None, new: Row | None, threshold: float
 ) -> Comparison:
-    time_ratio = summary.speedup(base, new)  # the base's speed-up is the new run's slow-down
-    if time_ratio is not None:
-        verdict = verdict_of(time_ratio, threshold)
-    elif new is not None and new.failed:
-        verdict = FAILED
-    else:
-        verdict = NEW if new is not None and new.status == OK else MISSING
-    lost = _lost_bars(base, new) if base and new else ()
-    if lost and verdict not in (SLOWER, FAILED):
-        verdict = MISSED_BAR
-    return Comparison(workload, variant, verdict, base, new, time_ratio, lost)
+    line = Comparison(workload, variant, MISSING, summary.median_ms(base), summary.median_ms(new))
+    if base and base.status != OK:
+        line.warnings.append(f"in the base it is {summary.outcome(base)}")
+    if new is None:
+        line.warnings.append("the new run does not have it")
+    elif new.status == PENDING:
+        line.verdict = UNFINISHED if line.base_ms else MISSING
+    elif new.failed or (new.status != OK and line.base_ms):
+        line.verdict, line.regressions = FAILED, {"status": summary.outcome(new)}
+    elif base and line.base_ms:
+        _judge_figures(line, base, new, threshold)
+    elif new.status == OK:
+        line.verdict = NEW
+    return line
 
 
-def _lost_bars(base: Row, new: Row) -> tuple[str, ...]:
-    """A stall is measured once and has no interval, so it counts only where it crosses its bar."""
-    return tuple(
-        f"{bar.name} went from {bar.cell(base)} to {bar.cell(new)}; the bar is {bar.goal}"
-        for bar in SERVING_BARS
-        if bar.is_met(base) and bar.is_met(new) is False
-    )
+def _judge_figures(line: Comparison, base: Row, new: Row, threshold: float) -> None:
+    before, after = summary.wall_times(base), summary.wall_times(new)
+    line.time_ratio = ratio_of_medians(after, before)
+    is_always_slower = is_above(after, before, 1 + threshold)
+    line.verdict = SLOWER if is_always_slower else _verdict_on(line.time_ratio, threshold)
+    for side, row in (("base", base), ("new run", new)):
+        line.warnings += [f"in the {side}, {remark}" for remark in summary.outlier_remarks(row)]
+    if base.memory_limit != new.memory_limit:
+        line.warnings.append(f"its memory_limit went from {base.memory_limit} to {new.memory_limit}")
+    if line.verdict == INCONCLUSIVE:
+        line.warnings.append("the times are too noisy for a verdict; run more rounds, on a quiet machine")
+    if line.verdict == SLOWER:
+        line.regressions["time"] = f"the median went from {line.base_ms:.1f} to {line.new_ms:.1f} ms"
+    others = dict(regressions_of(base, new))
+    if base.variant != new.variant:  # two variants differ in these by design
+        line.warnings += [f"{name}: {text}" for name, text in others.items()]
+    elif others:
+        line.regressions |= others
+        line.verdict = SLOWER if line.verdict == SLOWER else WORSE
 
 
-def _change(ratio: Ratio | None) -> str:
-    if ratio is None:
-        return "-"
-    return f"{ratio.value - 1:+.1%} ({ratio.low - 1:+.1%} to {ratio.high - 1:+.1%})"
+def _verdict_on(time_ratio: Ratio, threshold: float) -> str:
+    """A change has to be both beyond the threshold and beyond the noise; "same" has to be shown too."""
+    slow, fast = 1 + threshold, 1 / (1 + threshold)
+    if time_ratio.value > slow and time_ratio.low > 1:
+        return SLOWER
+    if time_ratio.value < fast and time_ratio.high < 1:
+        return FASTER
+    return SAME if fast <= time_ratio.low and time_ratio.high <= slow else INCONCLUSIVE

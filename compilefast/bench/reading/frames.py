@@ -1,6 +1,7 @@
 """A run as pandas DataFrames, and as CSV."""
 
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,7 +15,9 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def summary_frame(run: Run) -> pd.DataFrame:
     records = [
-        _identity(row, run) | _figures(row, rows) | {"cause": row.cause, "weights_note": row.weights_note}
+        _identity(row, run)
+        | _figures(row, rows)
+        | {"cause": row.cause, "weights_note": row.weights_note, "lossy": row.changes_the_image}
         for rows in summary.by_workload(run).values()
         for row in rows.values()
     ]
@@ -46,11 +49,17 @@ def request_frame(run: Run) -> pd.DataFrame:
     return pd.DataFrame(records, columns=None if records else bare)
 
 
-def as_csv(run: Run) -> str:
+def as_csv(runs: dict[Path, Run]) -> str:
+    """With several runs, each line says which it is from."""
+
     def as_text(cell: Any) -> Any:  # so that a spreadsheet does not run it as a formula
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
-    return summary_frame(run).map(as_text).to_csv(index=False, lineterminator="\n")
+    frames = [summary_frame(run) for run in runs.values()]
+    for frame, (path, run) in zip(frames, runs.items(), strict=True) if len(runs) > 1 else ():
+        origin = path.name, run.started, run.environment.commit, run.environment.hardware
+        frame[["file", "started", "commit", "hardware"]] = origin
+    return pd.concat(frames).map(as_text).to_csv(index=False, lineterminator="\n")
 
 
 def _identity(row: Row, run: Run) -> dict[str, Any]:
@@ -59,12 +68,12 @@ def _identity(row: Row, run: Run) -> dict[str, Any]:
 
 
 def _figures(row: Row, rows: summary.Rows) -> dict[str, float]:
-    speed = summary.speed_of(row)
+    stages = summary.stage_ms(row)
     figures = {
-        "it_per_s": speed.it_per_s if speed else None,
-        "wall_ms": speed.wall_ms if speed else None,
-        **{f"{stage}_ms": speed.stage_ms[stage] if speed else None for stage in summary.STAGES},
-        "tflop_per_s": speed.tflop_per_s if speed else None,
+        "it_per_s": summary.it_per_s(row),
+        "wall_ms": summary.wall_ms(row),
+        **{f"{stage}_ms": stages.get(stage) for stage in summary.STAGES},
+        "tflop_per_s": summary.tflop_per_s(row),
         "first_image_s": summary.first_image_s(row),
         "first_image_warm_s": row.first_image_s.get("warm"),
         "images_to_pay_off": summary.images_to_pay_off(row, rows),
@@ -81,5 +90,5 @@ def _figures(row: Row, rows: summary.Rows) -> dict[str, float]:
             for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high")):
                 figures[f"{prefix}_over_{name}{suffix}"] = getattr(ratio, part, None)
     if row.serving is not None:
-        figures |= {figure.__name__: figure(row) for figure in serving.FIGURES}
+        figures |= {name: target.measure(row) for name, target in serving.TARGETS.items()}
     return {name: float("nan") if value is None else value for name, value in figures.items()}

@@ -1,7 +1,7 @@
 """Plots of the frames that `compilefast.bench.load` gives.
 
-Every bar is named beside it and carries its value, and every line has its own marker, so no reader depends
-on telling colours apart.
+Every value is written out beside its name, and every line has its own marker, so no reader depends on
+telling colours apart.
 """
 
 import math
@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from compilefast.bench.catalog import steps_text
 from compilefast.bench.errors import BadInput
+from compilefast.bench.models.catalog import steps_text
 from compilefast.bench.reading import frames, serving
 from compilefast.bench.reading.render import one_line
 from compilefast.bench.reading.summary import STAGES, with_size
@@ -25,27 +25,17 @@ from compilefast.bench.results import OK, Run
 from compilefast.bench.traffic import SEEN
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
-_BLUE, _ORANGE, _GREEN, _PURPLE, _SKY, _GREY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#999999",
-)
-_STAGE_STYLES = {
-    "text": (_ORANGE, "//"),
-    "denoise": (_SKY, ""),
-    "vae": (_GREEN, "xx"),
-    "other": (_PURPLE, ".."),
-}
+_BLUE, _ORANGE, _GREEN = "#0072B2", "#E69F00", "#009E73"
+_PURPLE, _SKY, _GREY = "#CC79A7", "#56B4E9", "#999999"
+_STAGE_STYLES = (_ORANGE, "//"), (_SKY, ""), (_GREEN, "xx"), (_PURPLE, "..")
 _LINE_STYLES = ((_GREY, "s"), (_ORANGE, "^"), (_GREEN, "D"), (_PURPLE, "v"), (_SKY, "P"))
 _PANELS_A_ROW = 3
+_MAX_PANELS, _MAX_VARIANTS = 30, 60
 
 
 def speed(frame: pd.DataFrame, hardware: str = "") -> Figure:
     figure = _figure(frame, "Denoising speed, higher is better", hardware)
-    for axes, rows in _panels(figure, frame, "UNet calls per second (it/s)"):
+    for axes, rows in _panels(figure, frame, "denoiser calls per second (it/s)"):
         colours = [_BLUE if name == "fused" else _GREY for name in rows["variant"]]
         axes.barh(range(len(rows)), rows["it_per_s"].fillna(0), color=colours)
         _label_bars(axes, rows, rows["it_per_s"], "{:.1f}")
@@ -56,7 +46,7 @@ def stages(frame: pd.DataFrame, hardware: str = "") -> Figure:
     figure = _figure(frame, "Time per call by stage, lower is better", hardware)
     for axes, rows in _panels(figure, frame, "wall clock (ms)"):
         left = pd.Series(0.0, index=rows.index)
-        for stage, (colour, hatch) in _STAGE_STYLES.items():
+        for stage, (colour, hatch) in zip(STAGES, _STAGE_STYLES, strict=True):
             width = rows[f"{stage}_ms"].fillna(0)
             axes.barh(range(len(rows)), width, left=left, color=colour, hatch=hatch, label=STAGES[stage])
             left += width
@@ -67,12 +57,11 @@ def stages(frame: pd.DataFrame, hardware: str = "") -> Figure:
 
 def startup(frame: pd.DataFrame, hardware: str = "") -> Figure:
     figure = _figure(frame, "Time to the first image, lower is better", hardware)
-    series = {
-        "first process": ("first_image_s", _BLUE, ""),
-        "second process": ("first_image_warm_s", _ORANGE, "//"),
-    }
     for axes, rows in _panels(figure, frame, "time from applying the variant (s)"):
-        for offset, (label, (column, colour, hatch)) in zip((-0.2, 0.2), series.items(), strict=True):
+        for label, column, offset, colour, hatch in (
+            ("first process", "first_image_s", -0.2, _BLUE, ""),
+            ("second process", "first_image_warm_s", 0.2, _ORANGE, "//"),
+        ):
             places = [index + offset for index in range(len(rows))]
             bars = axes.barh(places, rows[column].fillna(0), 0.4, color=colour, hatch=hatch, label=label)
             texts = ["" if math.isnan(value) else f"{value:.1f}" for value in rows[column]]
@@ -98,45 +87,37 @@ def latency(frame: pd.DataFrame, hardware: str = "") -> Figure:
         for (name, status), own in rows.groupby(["variant", "status"], sort=False):
             colour, marker = styles[name]
             lines += axes.plot(own["request"], own["wall_ms"] / 1000, color=colour, marker=marker)
-            names.append(one_line(name)[-40:] + ("" if status == OK else f" ({status})"))
+            names.append(_short(name) + ("" if status == OK else f" ({status})"))
         for text in axes.legend(lines, names, frameon=False).get_texts():
             text.set_parse_math(False)
         _label_requests(axes, rows.drop_duplicates("request"))
-        axes.set_title(
-            f"{label}, {steps_text(rows.iloc[0]['model'], rows.iloc[0]['steps'])}",
-            fontsize="medium",
-            parse_math=False,
-        )
+        steps = steps_text(rows.iloc[0]["model"], rows.iloc[0]["steps"])
+        axes.set_title(f"{label}, {steps}", fontsize="medium", parse_math=False)
     return figure
 
 
-PLOTS = {"speed": speed, "stages": stages, "startup": startup}
+PLOTS = {"speed": speed, "stages": stages, "startup": startup, "latency": latency}
 
 
 def kinds_of(run: Run) -> list[str]:
     has_stream = any(measured.stream for _, measured in serving.rows_of(run))
-    return [*PLOTS, *(["latency"] if has_stream else [])]
+    return [kind for kind in PLOTS if has_stream or kind != "latency"]
 
 
-def draw(kind: str, run: Run) -> Figure:
-    if kind == "latency":
-        return latency(frames.request_frame(run), run.environment.hardware)
-    return PLOTS[kind](frames.summary_frame(run), run.environment.hardware)
-
-
-def save(figure: Figure, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=110)
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from error
+def save(kind: str, run: Run, path: Path) -> None:
+    frame = frames.request_frame(run) if kind == "latency" else frames.summary_frame(run)
+    figure = PLOTS[kind](frame, run.environment.hardware)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
 
 
 def _figure(frame: pd.DataFrame, title: str, hardware: str) -> Figure:
     if frame.empty:
         raise BadInput("there are no rows to plot")
-    sizes = frame.groupby("workload").size()
-    columns, lines = min(len(sizes), _PANELS_A_ROW), math.ceil(len(sizes) / _PANELS_A_ROW)
+    sizes = frame.groupby("workload")["variant"].nunique()
+    if len(sizes) > _MAX_PANELS or sizes.max() > _MAX_VARIANTS:
+        raise BadInput(f"a plot takes up to {_MAX_PANELS} workloads, and {_MAX_VARIANTS} variants of each")
+    lines, columns = _grid(len(sizes))
     size = (max(7.5, 4.4 * columns), 0.8 + lines * (1.2 + 0.32 * sizes.max()))
     figure = Figure(figsize=size, layout=ConstrainedLayoutEngine(hspace=0.08))
     facts = ", ".join(filter(None, [hardware, " and ".join(frame["weights"].unique()) + " weights"]))
@@ -147,20 +128,24 @@ def _figure(frame: pd.DataFrame, title: str, hardware: str) -> Figure:
 def _panels(figure: Figure, frame: pd.DataFrame, unit: str) -> Iterator[tuple[Any, pd.DataFrame]]:
     """One panel a workload, with a line for each of its variants."""
     groups = frame.groupby("workload", sort=False)
-    for index, (label, rows) in enumerate(groups):
-        axes = figure.add_subplot(
-            math.ceil(len(groups) / _PANELS_A_ROW), min(len(groups), _PANELS_A_ROW), index + 1
-        )
-        first = rows.iloc[0]
-        title = with_size(str(label), first["model"], first["height"], first["width"], first["steps"])
-        axes.set_title(textwrap.fill(title, 45), fontsize="medium", parse_math=False)
-        axes.set_yticks(
-            range(len(rows)), [one_line(name)[-40:] for name in rows["variant"]], parse_math=False
-        )
+    for index, (label, rows) in enumerate(groups, 1):
+        axes = figure.add_subplot(*_grid(len(groups)), index)
+        title = textwrap.fill(with_size(str(label), rows.iloc[0]), 45)
+        axes.set_title(title, fontsize="medium", parse_math=False)
+        names = [_short(each.variant) + (" (lossy)" if each.lossy else "") for each in rows.itertuples()]
+        axes.set_yticks(range(len(rows)), names, parse_math=False)
         axes.set_ylim(len(rows) - 0.4, -0.6)
         axes.set_xlabel(unit)
         axes.spines[["top", "right"]].set_visible(False)
         yield axes, rows
+
+
+def _grid(panels: int) -> tuple[int, int]:
+    return math.ceil(panels / _PANELS_A_ROW), min(panels, _PANELS_A_ROW)
+
+
+def _short(name: str) -> str:
+    return one_line(name)[-40:]
 
 
 def _label_bars(axes: Any, rows: pd.DataFrame, values: pd.Series, spec: str) -> None:

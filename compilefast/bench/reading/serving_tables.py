@@ -1,14 +1,14 @@
 """The tables of a run's serving rows."""
 
 import math
-from dataclasses import replace
+from itertools import zip_longest
 
-from compilefast.bench.reading import bars, serving, summary
+from compilefast.bench.reading import serving, summary
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.reading.summary import Rows
-from compilefast.bench.reading.tables import weights_of
+from compilefast.bench.reading.tables import fallback_text, weights_of
 from compilefast.bench.results import OK, Errors, Row, Run, Serving
-from compilefast.bench.traffic import LORA_RANK
+from compilefast.bench.traffic import LORA_RANK, NEW_SIZE
 
 
 def report(run: Run) -> list[Table]:
@@ -18,86 +18,77 @@ def report(run: Run) -> list[Table]:
         label = summary.label_of(workload, run)
         if any(row.serving and row.serving.stream for row in rows.values()):
             tables.append(stream_table(label, rows))
-        tables += [
-            change_table(label, row, row.serving)
-            for row in rows.values()
-            if row.serving and row.serving.changes
-        ]
-    soaked = [(row, measured) for row, measured in serving.rows_of(run) if measured.soak]
-    return tables + ([soak_table(soaked, run)] if soaked else []) + bars.serving_bar_tables(run)
+        for row in rows.values():
+            if row.serving and row.serving.changes:
+                tables.append(change_table(label, row, row.serving))
+    tested = [(row, measured) for row, measured in serving.rows_of(run) if measured.soak]
+    return tables + ([endurance_table(tested, run)] if tested else []) + target_tables(run)
+
+
+def target_tables(run: Run) -> list[Table]:
+    """One, or none if no row was to have LoRAs and an endurance test."""
+    tested = [row for row in run.rows if row.endurance_requests]
+    rows = {f"{summary.label_of(row.workload, run)}, {row.variant}": row for row in tested}
+    lines = [[target.name, target.goal, *map(target.cell, tested)] for target in serving.TARGETS.values()]
+    notes = ["A LoRA's figures leave out the time that diffusers takes to load and choose it."]
+    for label, row in rows.items():
+        if requests := [check.request for check in row.serving.soak] if row.serving else []:
+            sizes, loras = {(each.height, each.width) for each in requests}, {each.lora for each in requests}
+            notes.append(f"{label}: {len(requests)} requests over {len(sizes)} sizes and {len(loras)} LoRAs.")
+        if row.status != OK:
+            notes.append(f"{label}: {summary.outcome(row)}")
+    title = f"Serving targets on {run.environment.hardware}, {weights_of(tested)}"
+    return [Table(title, ["figure", "target", *rows], lines, notes, text_columns=2)] if rows else []
 
 
 def stream_table(label: str, rows: Rows) -> Table:
     streams = {name: row.serving.stream for name, row in rows.items() if row.serving}
-    longest = max(streams.values(), key=len)
-    lines = [
-        [str(index + 1), timed.request.describe(), timed.request.change]
-        + [
-            f"{stream[index].wall_ms / 1000:.2f}" if index < len(stream) else "-"
-            for stream in streams.values()
-        ]
-        for index, timed in enumerate(longest)
-    ]
-    worst = [number(serving.new_size_s(_stream_only(rows[name])), "+.2f") for name in streams]
-    lines.append(["", "worst new size", "over warm", *worst])
+    lines = []
+    for index, made in enumerate(zip_longest(*streams.values()), 1):
+        request = next(timed.request for timed in made if timed)
+        seconds = (f"{timed.wall_ms / 1000:.2f}" if timed else "-" for timed in made)
+        lines.append([str(index), request.describe(), request.change, *seconds])
+    worst = (serving.worst_extra_s(NEW_SIZE, rows[name], with_changes=False) for name in streams)
+    lines.append(["", "worst new size", "over warm", *(number(extra, "+.2f") for extra in worst)])
     notes = [f"{row.variant}: {row.status}" for row in rows.values() if row.status != OK]
     for name, stream in streams.items():
         if shared := [str(index) for index, timed in enumerate(stream, 1) if timed.while_preparing]:
             notes.append(f"{name}: made while other workers could be busy: request {' and '.join(shared)}.")
-    title = f"{label}: seconds for each request of the stream, {weights_of([*rows.values()])}"
+    title = f"{label}: seconds for each request of the stream, {weights_of(rows.values())}"
     return Table(title, ["request", "size", "change", *streams], lines, notes, text_columns=3)
 
 
 def change_table(label: str, row: Row, measured: Serving) -> Table:
-    lines = [
-        [
-            timed.request.change,
-            timed.request.describe(),
-            f"{timed.setup_ms / 1000:.2f}",
-            f"{timed.wall_ms / 1000:.2f}",
-            f"{extra:+.2f}",
-        ]
-        for timed in measured.changes
-        if (extra := serving.extra_s(timed, measured.changes)) is not None
-    ]
+    lines = []
+    for timed in measured.changes:
+        if (extra := serving.extra_s(timed, measured.changes)) is not None:
+            seconds = (f"{ms / 1000:.2f}" for ms in (timed.setup_ms, timed.wall_ms))
+            lines.append([timed.request.change, timed.request.describe(), *seconds, f"{extra:+.2f}"])
     notes = [] if row.status == OK else [f"{row.variant}: {row.status}"]
-    adapted = serving.with_lora(row)
-    if adapted and (speed := summary.speed_of(adapted)) and (plain := summary.speed_of(row)):
+    if (adapted := serving.with_lora(row)) and row.status == OK:
         notes.append(
-            f"{speed.it_per_s:.1f} it/s with an unfused rank-{LORA_RANK} LoRA, and {plain.it_per_s:.1f} with "
-            f"none: {serving.lora_speed(row)}."
+            f"{summary.it_per_s(adapted):.1f} it/s with an unfused rank-{LORA_RANK} LoRA, and "
+            f"{summary.it_per_s(row):.1f} with none: {serving.lora_speed(row)}."
         )
     header = ["change", "to", "diffusers' own s", "first image s", "over warm s"]
     title = f"{label}, {row.variant}: the first image after a change, {weights_of([row])}"
     return Table(title, header, lines, notes, text_columns=2)
 
 
-def soak_table(soaked: list[tuple[Row, Serving]], run: Run) -> Table:
+def endurance_table(tested: list[tuple[Row, Serving]], run: Run) -> Table:
     lines, notes = [], []
-    for row, measured in soaked:
+    for row, measured in tested:
         label, checks = summary.label_of(row.workload, run), measured.soak
-        errors = [_worst_error(check.accuracy) for check in checks]
+        worst = max(_worst_error(check.accuracy) for check in checks)
         stale = [_worst_error(check.stale_accuracy) for check in checks if check.stale_accuracy]
-        lines.append(
-            [
-                label,
-                row.variant,
-                f"{serving.soak_differing(row)} of {len(checks)}",
-                f"{max(errors):.1e}",
-                number(min(stale, default=None), ".1e"),
-                f"{checks[len(checks) // 2 - 1].reserved_bytes / 2**30:.2f}",
-                f"{checks[-1].reserved_bytes / 2**30:.2f}",
-            ]
-        )
-        for reason, count in measured.soak_fallbacks.items():
-            notes.append(f"{label}, {row.variant}: fell back: {reason} ({count})")
+        errors = (number(error, ".1e") for error in (worst, min(stale, default=None)))
+        memory = (f"{checks[index].reserved_bytes / 2**30:.2f}" for index in (len(checks) // 2 - 1, -1))
+        lines.append([label, row.variant, f"{serving.differing(row)} of {len(checks)}", *errors, *memory])
+        if measured.soak_fallbacks:
+            notes.append(f"{label}, {row.variant}: {fallback_text(measured.soak_fallbacks)}")
     header = ["model", "variant", "differ", "worst error vs eager", "least with a stale LoRA"]
-    title = f"The soak, {weights_of([row for row, _ in soaked])}"
+    title = f"The endurance test, {weights_of(row for row, _ in tested)}"
     return Table(title, [*header, "GiB half way", "GiB at the end"], lines, notes, text_columns=2)
-
-
-def _stream_only(row: Row) -> Row:
-    return replace(row, serving=row.serving and replace(row.serving, changes=[]))
 
 
 def _worst_error(accuracy: dict[str, Errors]) -> float:

@@ -1,22 +1,16 @@
 """The tables of one run."""
 
 import math
+from collections.abc import Iterable
 
 from compilefast.bench.reading import summary
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.reading.summary import Rows
 from compilefast.bench.results import OK, Row, Run, Workload
-from compilefast.bench.variants import EAGER, FP8_LIMIT, FUSED, STOCK
+from compilefast.bench.tolerances import FP8_LIMIT, least_psnr_db
+from compilefast.bench.variants import EAGER, STOCK
 
 _KERNEL_NAME_CHARACTERS = 100
-
-
-def report(run: Run) -> list[Table]:
-    tables = [environment_table(run)]
-    for workload, rows in summary.by_workload(run).items():
-        tables += [speed_table(workload, rows), stage_table(workload, rows)]
-        tables.append(cost_table(workload, rows, run.caches))
-    return tables
 
 
 def environment_table(run: Run) -> Table:
@@ -39,112 +33,100 @@ def environment_table(run: Run) -> Table:
 
 def speed_table(workload: Workload, rows: Rows) -> Table:
     baselines = {label: rows[name] for name, label in ((EAGER, "eager"), (STOCK, "stock")) if name in rows}
-    lines = []
-    for row in rows.values():
-        speed = summary.speed_of(row)
-        ratios = [(summary.speedup(row, baseline), baseline) for baseline in baselines.values()]
-        lines.append(
-            [
-                row.variant,
-                row.status,
-                number(speed.it_per_s if speed else None, ".1f"),
-                number(speed.wall_ms if speed else None, ".0f"),
-                *("-" if ratio is None or baseline is row else str(ratio) for ratio, baseline in ratios),
-            ]
-        )
-    header = ["variant", "status", "it/s", "wall ms", *(f"over {label} (95%)" for label in baselines)]
-    notes = [f"{row.variant}: {row.status}: {row.cause}" for row in rows.values() if row.cause]
-    notes += [f"{row.variant}: {note}" for row in rows.values() for note in row.notes]
-    return Table(title_of(workload, rows), header, lines, notes + _group_notes(rows), text_columns=2)
-
-
-def stage_table(workload: Workload, rows: Rows) -> Table:
     lines = [
-        [row.variant, *(f"{ms:.1f}" for ms in speed.stage_ms.values()), number(speed.tflop_per_s, ".3g")]
+        [row.variant, row.status, speed_cell(row), number(summary.wall_ms(row), ".0f")]
+        + ["-" if peer is row else str(summary.speedup(row, peer) or "-") for peer in baselines.values()]
         for row in rows.values()
-        if (speed := summary.speed_of(row))
     ]
-    header = ["variant", *(f"{stage} ms" for stage in summary.STAGES.values()), "TFLOP/s"]
-    return Table(f"{workload.model}: stages, {weights_of([*rows.values()])}", header, lines)
+    header = ["variant", "status", "it/s", "wall ms", *(f"over {label} (95%)" for label in baselines)]
+    notes = [f"{row.variant}: {summary.outcome(row)}" for row in rows.values() if row.cause]
+    notes += [
+        f"{row.variant}: {note}" for row in rows.values() for note in row.notes + summary.outlier_remarks(row)
+    ]
+    remarks = "".join(dict.fromkeys(f" ({row.weights_note})" for row in rows.values() if row.weights_note))
+    return Table(f"{workload.model}: {workload.describe()}{remarks}", header, lines, notes, text_columns=2)
 
 
-def cost_table(workload: Workload, rows: Rows, caches: str) -> Table:
-    states = ["cold", "warm"] if caches == "both" else [caches]
-    has_psnr = any(row.psnr_db is not None for row in rows.values())
+def cost_table(workload: Workload, rows: Rows) -> Table:
+    states = list(dict.fromkeys(state for row in rows.values() for state in row.first_image_s))
     lines = []
     for row in rows.values():
-        pays_off = summary.images_to_pay_off(row, rows)
+        stages, pays_off = summary.stage_ms(row), summary.images_to_pay_off(row, rows)
         lines.append(
             [
                 row.variant,
+                *(number(stages.get(stage), ".1f") for stage in summary.STAGES),
+                number(summary.tflop_per_s(row), ".3g"),
                 *(number(row.first_image_s.get(state), ".1f") for state in states),
                 "never" if pays_off == math.inf else number(pays_off, ".0f"),
                 number(summary.peak_gib(row), ".2f"),
-                number(summary.worst_error(row, "against_eager"), ".1e"),
-                number(summary.worst_error(row, "against_fp32"), ".1e"),
-                number(summary.error_over_eagers(row), ".2f", "x"),
-                *([number(row.psnr_db, ".1f")] if has_psnr else []),
             ]
         )
-    header = [
-        "variant",
-        *(f"first image s, {state} caches" for state in states),
-        "images to pay off",
-        "peak GiB",
-    ]
-    header += [
-        "error vs eager",
-        "error vs fp32",
-        "over eager's own",
-        *(["PSNR dB vs eager"] if has_psnr else []),
-    ]
-    notes = [f"{row.variant}: {fallback_text(row)}" for row in rows.values() if row.fallbacks]
-    notes += fp8_notes([*rows.values()])
+    header = ["variant", *(f"{stage} ms" for stage in summary.STAGES.values()), "TFLOP/s"]
+    header += [*(f"first image s, {state} caches" for state in states), "images to pay off", "peak GiB"]
+    notes = [f"{row.variant}: {fallback_text(row.fallbacks)}" for row in rows.values() if row.fallbacks]
     if beside := max(row.prepared_beside for row in rows.values()):
         notes.append(f"Workers started beside up to {beside} others, which lengthens first-image times.")
     for scheduler, vae in dict.fromkeys((row.scheduler_class, row.vae_dtype) for row in rows.values()):
         if scheduler:
             notes.append(scheduler + (f"; VAE in {vae}." if vae else "."))
-    return Table(
-        f"{workload.model}: start-up, memory and accuracy, {weights_of([*rows.values()])}",
-        header,
-        lines,
-        notes,
-    )
+    title = f"{workload.model}: stages, start-up and memory, {weights_of(rows.values())}"
+    return Table(title, header, lines, notes)
 
 
-def headline_table(run: Run, variant: str = FUSED) -> Table:
-    groups = summary.by_workload(run)
-    names = list(dict.fromkeys(row.variant for row in run.rows))
-    lines = []
-    for workload, rows in groups.items():
-        label = summary.label_of(workload, run)
-        speeds = [summary.speed_of(rows[name]) if name in rows else None for name in names]
-        starts = [summary.first_image_s(rows[name]) if name in rows else None for name in (STOCK, variant)]
-        lines.append(
-            [
-                summary.with_size(label, workload.model, workload.height, workload.width, workload.steps),
-                *(number(speed.it_per_s if speed else None, ".1f") for speed in speeds),
-                str(summary.speedup(rows.get(variant), rows.get(STOCK)) or "-"),
-                " / ".join(number(start, ".0f", " s") for start in starts),
-            ]
+def accuracy_table(workload: Workload, rows: Rows) -> Table:
+    lines = [
+        [
+            row.variant,
+            *(number(summary.worst_error(row, kind), ".1e") for kind in ("against_eager", "against_fp32")),
+            number(summary.error_over_eagers(row), ".2f", "x"),
+            number(row.denoiser_calls, "d"),
+            *(number(decibels, ".1f") for decibels in (row.psnr_db, least_psnr_db(row))),
+        ]
+        for row in rows.values()
+    ]
+    header = ["variant", "error vs eager", "error vs fp32", "over eager's own", "denoiser calls"]
+    title = f"{workload.model}: accuracy, {weights_of(rows.values())}"
+    notes = lossy_notes(rows.values())
+    return Table(title, [*header, "PSNR dB vs eager", "least PSNR to pass"], lines, notes)
+
+
+def speed_cell(row: Row | None) -> str:
+    """It/s. A variant that is meant to change the image has its distance from eager's beside it."""
+    if row is None or row.status != OK:
+        return "-"
+    is_shown = row.changes_the_image and row.psnr_db is not None
+    return f"{summary.it_per_s(row):.1f}" + (f" ({row.psnr_db:.0f} dB)" if is_shown else "")
+
+
+def lossy_notes(rows: Iterable[Row]) -> list[str]:
+    notes, changing = [], [row for row in rows if row.changes_the_image and row.status == OK]
+    for variant in summary.variants_of(changing):
+        own = [row for row in changing if row.variant == variant]
+        worst = max(summary.worst_error(row, "against_fp32") or 0.0 for row in own)
+        how = (
+            f"a denoiser call is off by up to {worst:.1%} against fp32, where its gate allows {FP8_LIMIT:.0%}"
         )
-    header = ["model", *names, f"{variant} over stock, whole image (95%)", f"first image, stock / {variant}"]
-    settings = dict.fromkeys(f"{each.dtype}, batch {each.batch}, {each.scheduler}" for each in groups)
-    title = f"Denoising it/s on {run.environment.hardware}: {'; '.join(settings)}, {weights_of(run.rows)}"
-    notes = [f"{row.workload.model}, {row.variant}: {row.status}" for row in run.rows if row.status != OK]
-    return Table(title, header, lines, notes + fp8_notes(run.rows))
+        notes.append(f"{variant} changes the image: {'it is declared lossy' if own[0].lossy else how}.")
+    if any(row.psnr_db is not None for row in changing):
+        notes.append("A figure in dB is the PSNR of the finished image against eager's.")
+    return notes
 
 
-def fp8_notes(rows: list[Row]) -> list[str]:
-    errors: dict[str, list[float]] = {}
-    for row in rows:
-        if row.is_fp8 and row.status == OK:
-            errors.setdefault(row.variant, []).append(summary.worst_error(row, "against_fp32") or 0.0)
+def apart_notes(run: Run) -> list[str]:
+    """For workloads whose variants did not all take turns, as after `--redo` or when memory was short."""
+    labels: dict[str, list[str]] = {}
+    for workload, rows in summary.by_workload(run).items():
+        groups: dict[tuple[int | None, str], list[str]] = {}
+        for row in filter(summary.wall_times, rows.values()):
+            groups.setdefault((row.group, summary.commit_of(row, run)), []).append(row.variant)
+        if len(groups) > 1:
+            at = " at commit {}" if len({commit for _, commit in groups}) > 1 else ""
+            parts = (", ".join(names) + at.format(commit) for (_, commit), names in groups.items())
+            labels.setdefault("; ".join(parts), []).append(workload.label)
+    drift = "An interval between these leaves out the drift from one to the other."
     return [
-        f"{variant} changes the image: a UNet call is off by up to {max(found):.1%} against fp32, "
-        f"where its gate allows {FP8_LIMIT:.0%}."
-        for variant, found in errors.items()
+        f"{', '.join(each)}: timed in separate rounds: {parts}. {drift}" for parts, each in labels.items()
     ]
 
 
@@ -154,32 +136,10 @@ def kernel_table(row: Row, kernels: list[tuple[str, int, float]]) -> Table:
     return Table(title, ["kernel", "calls", "ms"], lines)
 
 
-def title_of(workload: Workload, rows: Rows) -> str:
-    notes = dict.fromkeys(f" ({row.weights_note})" for row in rows.values() if row.weights_note)
-    return f"{workload.model}: {workload.describe()}{''.join(notes)}"
+def weights_of(rows: Iterable[Row]) -> str:
+    kinds = dict.fromkeys((row.workload.weights, row.weights_note) for row in rows)
+    return " and ".join(f"{kind} weights" + (f" ({note})" if note else "") for kind, note in kinds)
 
 
-def weights_of(rows: list[Row]) -> str:
-    kinds = (
-        f"{row.workload.weights} weights" + (f" ({row.weights_note})" if row.weights_note else "")
-        for row in rows
-    )
-    return " and ".join(dict.fromkeys(kinds))
-
-
-def fallback_text(row: Row) -> str:
-    return "fell back: " + "; ".join(f"{reason} ({count})" for reason, count in row.fallbacks.items())
-
-
-def _group_notes(rows: Rows) -> list[str]:
-    groups: dict[int, list[str]] = {}
-    for row in rows.values():
-        if row.group is not None:
-            groups.setdefault(row.group, []).append(row.variant)
-    if len(groups) < 2:
-        return []
-    return [
-        "Rounds were interleaved only within these groups: "
-        + "; ".join(map(", ".join, groups.values()))
-        + "."
-    ]
+def fallback_text(fallbacks: dict[str, int]) -> str:
+    return "fell back: " + "; ".join(f"{reason} ({count})" for reason, count in fallbacks.items())

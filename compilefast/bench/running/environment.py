@@ -12,19 +12,20 @@ from pathlib import Path
 import psutil
 import torch
 
+import compilefast
 from compilefast.bench.errors import BadInput
 from compilefast.bench.results import Environment
 
 COMMIT_VARIABLE = "COMPILEFAST_COMMIT"
 SPARE_GPU_BYTES = 1.5 * 2**30
-_PACKAGES = ("compilefast", "torch", "triton", "diffusers", "transformers", "xformers", "numpy")
+_PACKAGES = ("torch", "triton", "diffusers", "transformers", "xformers", "numpy")
 
 
 def describe(device: str | None) -> Environment:
     if device == "cuda" and not torch.cuda.is_available():
         raise BadInput("there is no CUDA device; valid choices for --device here: cpu")
     on_gpu = device != "cpu" and torch.cuda.is_available()
-    versions = {"python": platform.python_version()}
+    versions = {"python": platform.python_version(), "compilefast": compilefast.__version__}
     for package in _PACKAGES:
         if (installed := _distribution(package)) is not None:
             versions[package] = installed.version
@@ -41,12 +42,12 @@ def describe(device: str | None) -> Environment:
     )
 
 
-def memory_budget(device: str) -> float:
+def free_memory(device: str) -> float:
     """The bytes that workers may take. Asking CUDA for its free memory would cost this process a context."""
     if device != "cuda":
         return 0.8 * psutil.virtual_memory().available
     free_mib = _query_gpu("memory.free") or ""
-    free = int(free_mib) * 2**20 if free_mib.isdigit() else torch.cuda.get_device_properties(0).total_memory
+    free = int(free_mib) * 2**20 if free_mib.isdigit() else torch.cuda.get_device_properties().total_memory
     return free - SPARE_GPU_BYTES
 
 
@@ -54,7 +55,7 @@ def _query_gpu(field: str) -> str | None:
     query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     answers = (_output(*query) or "").splitlines()
     if len(answers) > 1:  # it numbers the GPUs in its own way
-        return _output(*query, f"--id=GPU-{torch.cuda.get_device_properties(0).uuid}")
+        return _output(*query, f"--id=GPU-{torch.cuda.get_device_properties().uuid}")
     return answers[0] if answers else None
 
 

@@ -1,24 +1,32 @@
-"""Turns workers' answers into rows, and keeps the result file up to date."""
+"""One run's result file: it turns workers' answers into rows, and keeps the file up to date."""
 
 import re
+import tempfile
+import uuid
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import PIL.Image
+
 from compilefast.bench import results, traffic
-from compilefast.bench.results import INACCURATE, OK, PENDING, SPOILED, Row, Run, Serving, Timed, Workload
-from compilefast.bench.running import accuracy, soak
-from compilefast.bench.running.jobs import Job
+from compilefast.bench.results import DISTURBED, INACCURATE, OK, Row, Run, Serving, Timed, Workload
+from compilefast.bench.running import gate
+from compilefast.bench.running.jobs import ENDURANCE_REFERENCES, MEASURED, REFERENCES, Job
+from compilefast.bench.tolerances import CLOSE_PSNR_DB, UNRELATED_PSNR_DB, least_psnr_db
+from compilefast.bench.variants import EAGER
 
 
 class Ledger:
-    def __init__(self, run: Run, path: Path) -> None:
-        self.run = run
-        self.path = path
-        self._references: dict[Workload, dict[str, Any]] = {}
-        self._checks: dict[Job, dict[str, Any]] = {}
-        self._twins: dict[tuple[Workload, str], dict[str, Any]] = {}
-        self._soaks: dict[Job, dict[str, Any]] = {}
+    def __init__(self, run: Run, path: Path, profile: bool = False, breakdown: bool = True) -> None:
+        self.run, self.path = run, path
+        self.wants_profile, self.wants_breakdown = profile, breakdown and run.environment.device == "cuda"
+        self.top_kernels: list[tuple[Row, Any]] = []
+        # For its workers' logs and compile caches. It outlives an interrupted run, for `--resume`.
+        name = f"compilefast-bench-{uuid.uuid5(uuid.NAMESPACE_OID, ascii(run.id)[1:-1]).hex}"
+        self.folder = Path(tempfile.gettempdir(), name)
+        self._answers: dict[tuple[Workload, str, str], Any] = {}  # by workload, command and variant
 
     def save(self) -> None:
         results.write(self.run, self.path)
@@ -29,95 +37,110 @@ class Ledger:
         return re.sub(r"[^A-Za-z0-9]+", "-", f"{index + 1} {row.workload.model} {row.variant}")[:80]
 
     def file_beside(self, row: Row, suffix: str) -> Path:
-        return self.path.with_name(f"{self.path.stem}-{self.label(row)}{suffix}")
+        return self.path.with_name(f"{self.path.stem[:40]}-{self.label(row)}{suffix}")
 
     def record(self, job: Job, command: str, answer: Any) -> None:
         """Take the answer to one of the commands that prepare a job."""
         row = job.rows[0]
-        if command == "reference":
-            self._references[job.workload] = answer
-        elif command == "check":
-            self._checks[job] = answer
-        elif command == "build" and job.role in ("cold", "timed"):
+        if command in ("check", "endurance", *REFERENCES):
+            self._answers[job.workload, command, job.variant.name] = answer
+        elif command == "build" and job.role in MEASURED:
             row.vae_dtype, row.scheduler_class = answer["vae_dtype"], answer["scheduler_class"]
-        elif command == "start" and job.role != "soak":
+        elif command == "start" and job.role in MEASURED:
             for state in self._cache_states(job):
                 row.first_image_s.setdefault(state, answer["seconds"])
-            self.save()
         if row.serving is not None:
             self._record_serving(job, row.serving, command, answer)
+        if command not in ("load", "build"):
+            self.save()
 
-    def has_reference(self, job: Job) -> bool:
-        return job.workload in self._references
+    def memory_cap(self, job: Job) -> float | None:
+        """In bytes, for a timed variant under `--memory-limit`."""
+        if not job.variant.memory_limit or job.role != "timed":
+            return None
+        return job.variant.memory_limit * self._answers[job.workload, "reference", EAGER]["peak_memory_bytes"]
 
     def judge(self, job: Job) -> None:
-        """Apply the accuracy gate to a prepared job. One that fails it is timed all the same."""
-        row, check, reference = job.rows[0], self._checks.pop(job), self._references[job.workload]
+        """Measure a prepared job against the reference. One that fails the gate is timed all the same."""
+        row, reference = job.rows[0], self._answers[job.workload, "reference", EAGER]
+        check = self._answers.pop((job.workload, "check", row.variant))
         row.denoise_flops = reference["flops"]
-        row.accuracy = accuracy.errors_of(check["outputs"], reference["eager"], reference["fp32"])
+        row.accuracy = gate.errors_of(check["outputs"], reference["eager"], reference["fp32"])
+        row.denoiser_calls, row.eager_denoiser_calls = check["denoiser_calls"], reference["denoiser_calls"]
+        row.eager_psnr_db = gate.psnr_db(reference["images"], reference["fp32_images"])
+        _lower_psnr(row, gate.psnr_db(check["images"], reference["images"]))
+        if (least := least_psnr_db(row)) is not None and least < UNRELATED_PSNR_DB:
+            row.add_note("rounding alone moves this model's image so far that its PSNR shows little")
         if check["activity"]:
-            add_note(row, f"the accuracy check caused {_counts(check['activity'])}")
-        if check["images"] is not None:
-            row.psnr_db = accuracy.psnr_db(check["images"], reference["images"])
-            accuracy.save_beside_eager(check["images"], reference["images"], self.file_beside(row, ".png"))
+            row.add_note(f"the accuracy check caused {_counts(check['activity'])}")
+        if cap := self.memory_cap(job):
+            row.add_note(f"its memory was capped at {cap / 2**30:.2f} GiB, {row.memory_limit:g}x eager's")
+        if row.workload.weights == "trained" and check["images"].shape == reference["images"].shape:
+            sheet = np.vstack([np.hstack(list(side["images"])) for side in (reference, check)])
+            pixels = (np.nan_to_num(sheet) * 255).round().astype(np.uint8)
+            PIL.Image.fromarray(pixels).save(self.file_beside(row, ".png"))
 
-    def add_sample(self, row: Row, answer: dict[str, Any]) -> None:
+    def add_sample(self, job: Job, answer: dict[str, Any]) -> None:
+        row = job.rows[0]
         row.samples.append(answer["sample"])
         if row.serving is not None and "lora_sample" in answer:
             row.serving.lora_samples.append(answer["lora_sample"])
         if answer["peak_memory_bytes"] is not None:
             row.peak_memory_bytes = max(row.peak_memory_bytes or 0, answer["peak_memory_bytes"])
         row.rewrites, row.fallbacks = answer["rewrites"], answer["fallbacks"]
+        for note in answer["explained"]:
+            row.add_note(note)
         if answer["short_of_memory"]:
-            add_note(row, "the allocator ran short of memory during timing, which costs time")
-        if not answer["finite"]:
-            row.status, row.cause = INACCURATE, f"the image of round {len(row.samples)} is not finite"
+            row.add_note("the allocator ran short of memory during timing, which costs time")
+        this_round = f"round {len(row.samples)}"
+        if fault := self._fault_of_timed_image(job, answer):
+            row.status, row.cause = INACCURATE, f"the image of {this_round} {fault}"
         elif answer["activity"]:
-            row.status, row.cause = SPOILED, f"{_counts(answer['activity'])} during round {len(row.samples)}"
+            row.status, row.cause = DISTURBED, f"{_counts(answer['activity'])} during {this_round}"
         elif len(row.samples) >= self.run.rounds:
             if row.is_fp8 and not any(name.startswith("fp8") for name in row.rewrites):
-                add_note(row, "no layer of this model ran in FP8")
-            cause = accuracy.why_inaccurate(row.accuracy, row.is_fp8) or (
-                soak.why_wrong(row.serving) if row.serving else None
-            )
+                row.add_note("no layer of this model ran in FP8")
+            cause = gate.why_failed(row)
             row.status, row.cause = (INACCURATE, cause) if cause else (OK, "")
         self.save()
 
-    def fail(self, rows: list[Row], status: str, cause: str) -> None:
-        for row in rows:
-            if row.status == PENDING:
-                row.status, row.cause = status, cause
-        self.save()
+    def _fault_of_timed_image(self, job: Job, answer: dict[str, Any]) -> str | None:
+        """Eager has made only the first round's image. The others get the checks that need no reference."""
+        row, reference = job.rows[0], self._answers[job.workload, "reference", EAGER]
+        images, eager, steps = answer["images"], reference["images"], answer["sample"].unet_calls
+        if not answer["finite"]:
+            return "is not finite"
+        if images.shape != eager.shape:
+            return f"has the shape {images.shape}, and eager's {eager.shape}"
+        # Rounding to 8 bits must not hide how near the check's image came.
+        if len(row.samples) == 1 and (psnr := gate.psnr_db(images, eager)) < CLOSE_PSNR_DB:
+            _lower_psnr(row, psnr)
+        if row.lossy:
+            return None
+        if steps != reference["steps"]:
+            return f"took {steps} denoising steps, and eager's {reference['steps']}; --lossy allows that"
+        if gate.has_blank(images) and not gate.has_blank(eager):
+            return "is blank"
+        return "repeats an earlier one, from another seed" if answer["is_repeat"] else None
 
     def _record_serving(self, job: Job, serving: Serving, command: str, answer: Any) -> None:
         if command == "start" and job.role == "timed":
             first = traffic.stream(job.workload)[0]
             serving.stream = [Timed(first, 1000 * answer["seconds"], while_preparing=True)]
         elif command in ("open_stream", "stream"):
-            serving.stream += [
-                replace(timed, while_preparing=command != "stream") for timed in answer["timed"]
-            ]
+            serving.stream += [replace(each, while_preparing=command != "stream") for each in answer["timed"]]
         elif command == "changes":
             serving.changes = answer
-        elif command == "soak":
-            self._soaks[job] = answer
-        elif command in ("eager_twin", "fp32_twin"):
-            self._twins[job.workload, command] = answer
-        self._judge_soaks()
-        self.save()
-
-    def _judge_soaks(self) -> None:
-        """Those whose twins have finished too."""
-        for job in list(self._soaks):
-            row = job.rows[0]
-            eager, fp32 = (self._twins.get((job.workload, name)) for name in ("eager_twin", "fp32_twin"))
-            if row.serving is None or eager is None or fp32 is None:
-                continue
-            answer = self._soaks.pop(job)
-            row.serving.soak = soak.checks_of(job.workload, answer, eager, fp32)
-            row.serving.soak_fallbacks = answer["fallbacks"]
-            if answer["short_of_memory"]:
-                add_note(row, "the allocator ran short of memory during the soak, which can hide growth")
+        references: list[Any] = [
+            self._answers.get((job.workload, name, EAGER)) for name in ENDURANCE_REFERENCES
+        ]
+        for row in job.rows if all(references) else ():
+            own = self._answers.pop((job.workload, "endurance", row.variant), None)
+            if own and row.serving:
+                row.serving.soak = gate.endurance_checks(job.workload, own, *references)
+                row.serving.soak_fallbacks = own["fallbacks"]
+                if own["short_of_memory"]:
+                    row.add_note("the allocator ran short in the endurance test, which can hide growth")
 
     def _cache_states(self, job: Job) -> tuple[str, ...]:
         if self.run.caches != "both":
@@ -127,9 +150,8 @@ class Ledger:
         return ("cold",) if job.role == "cold" else ("warm",)
 
 
-def add_note(row: Row, note: str) -> None:
-    if note not in row.notes:
-        row.notes.append(note)
+def _lower_psnr(row: Row, psnr_db: float) -> None:
+    row.psnr_db = psnr_db if row.psnr_db is None else min(row.psnr_db, psnr_db)
 
 
 def _counts(activity: dict[str, int]) -> str:

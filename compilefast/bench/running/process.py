@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from compilefast.bench.results import CRASHED, OUT_OF_MEMORY, TIMED_OUT
+
+MODULE = "compilefast.bench.worker"
 
 Reply = tuple[str, Any]  # OK with the answer, or another status with its cause
 
@@ -24,16 +26,8 @@ class Worker:
         self.timeout_s = timeout_s
         self.connection, theirs = multiprocessing.Pipe()
         with theirs, log.open("ab") as output:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-X",
-                    "faulthandler",
-                    "-m",
-                    "compilefast.bench.worker",
-                    str(theirs.fileno()),
-                ],
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-X", "faulthandler", "-m", MODULE, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -55,7 +49,7 @@ class Worker:
                 reply = self.connection.recv()
             except (EOFError, OSError):
                 reply = self._death()
-        elif self._process.poll() is not None:
+        elif self.process.poll() is not None:
             reply = self._death()
         elif time.monotonic() - self.asked_at > self.timeout_s:
             reply = TIMED_OUT, f"{self.command} took over {self.timeout_s:g} s; --timeout sets that limit"
@@ -70,32 +64,26 @@ class Worker:
             wait_for_any([self])
         return reply
 
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # nothing is left of its group
-            os.killpg(self._process.pid, signal.SIGKILL)
-
-    def close(self) -> None:
-        self._process.communicate()
-        self.connection.close()
-
     def _death(self) -> Reply:
         with contextlib.suppress(subprocess.TimeoutExpired):  # then it hangs on its way out
-            self._process.wait(timeout=10)
-        code = self._process.returncode
+            self.process.wait(timeout=10)
+        code = self.process.returncode
         if code == -signal.SIGKILL:
             return OUT_OF_MEMORY, f"killed during {self.command}, as the system does when memory runs out"
         how = f"signal {signal.Signals(-code).name}" if code and code < 0 else f"exit code {code}"
         return CRASHED, f"the worker ended with {how} during {self.command}"
 
 
-def wait_for_any(workers: Iterable[Worker]) -> None:
-    """Sleep until one may have replied; for a second at most, so that time-outs are noticed."""
-    wait([worker.connection for worker in workers], timeout=1.0)
+def wait_for_any(workers: Collection[Worker]) -> None:
+    """Sleep until one may have replied, but not so long that a time-out goes unnoticed."""
+    wait([each.connection for each in workers], timeout=min([1.0, *(each.timeout_s for each in workers)]))
 
 
 def stop(workers: list[Worker]) -> None:
     """Return once their memory is free."""
     for worker in workers:
-        worker.kill()
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # nothing is left of its group
+            os.killpg(worker.process.pid, signal.SIGKILL)
     for worker in workers:
-        worker.close()
+        worker.process.communicate()
+        worker.connection.close()

@@ -8,29 +8,34 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from compilefast.bench.errors import BadInput
-from compilefast.bench.results import CRASHED, OK, OUT_OF_MEMORY, SERVING, SKIPPED
+from compilefast.bench.errors import BadInput, Unavailable
+from compilefast.bench.results import CANNOT_RUN, CRASHED, OK, OUT_OF_MEMORY, SERVING, SKIPPED
 from compilefast.bench.variants import XFORMERS
 
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "alloc_failed", "can't allocate memory", "memoryerror")
 
 
-def serve(connection: Connection) -> None:
+def serve(load: Callable[..., Any]) -> None:
+    """`load` answers the first command, with the session whose methods answer the others."""
+    # Not passed on to children, or a crash would leave the runner waiting on their copy.
+    os.set_inheritable(int(sys.argv[1]), False)
+    connection = Connection(int(sys.argv[1]))
     threading.Thread(target=_die_with_runner, daemon=True).start()
     session = None
     while True:
         command, arguments = connection.recv()
         try:
             if command == "load":
-                session, answer = _load(**arguments), None
+                session, answer = load(**arguments), None
             else:
                 answer = getattr(session, command)(**arguments)
         except Exception as error:
             traceback.print_exc()
-            connection.send(_failure(error))
+            connection.send(failure_of(error))
         else:
             connection.send((OK, answer))
 
@@ -41,15 +46,15 @@ def _die_with_runner() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _load(soak_requests: int = 0, **arguments: Any) -> Any:
+def load_session(**arguments: Any) -> Any:
     if arguments["variant"].function == XFORMERS:
         _preload_cuda12_runtime()
     from compilefast.bench.worker.serving import ServingSession
     from compilefast.bench.worker.session import Session
 
-    if arguments["workload"].kind == SERVING:
-        return ServingSession(soak_requests=soak_requests, **arguments)
-    return Session(**arguments)
+    # diffusers imports lazily. This is the moment for it, as the worker holds no GPU memory yet.
+    importlib.import_module("diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion")
+    return (ServingSession if arguments["workload"].kind == SERVING else Session)(**arguments)
 
 
 def _preload_cuda12_runtime() -> None:
@@ -61,15 +66,13 @@ def _preload_cuda12_runtime() -> None:
         ctypes.CDLL(str(package.locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")))
 
 
-def _failure(error: Exception) -> tuple[str, str]:
+def failure_of(error: Exception) -> tuple[str, str]:
     if isinstance(error, BadInput):
-        return SKIPPED, str(error)
+        return SKIPPED if isinstance(error, Unavailable) else CANNOT_RUN, str(error)
     cause = " ".join(f"{type(error).__name__}: {error}".split())
     short_of_memory = any(sign in cause.lower() for sign in _OUT_OF_MEMORY_SIGNS)
     return OUT_OF_MEMORY if short_of_memory else CRASHED, cause[:400]
 
 
 if __name__ == "__main__":
-    # Not passed on to children, or a crash would leave the runner waiting on their copy.
-    os.set_inheritable(int(sys.argv[1]), False)
-    serve(Connection(int(sys.argv[1])))
+    serve(load_session)

@@ -1,16 +1,25 @@
 """The harness's uses of private torch APIs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 MARKER_KERNEL = "spin_kernel"
 
 
-def clone_tensors(outputs: Any) -> Any:
-    return tree_map_only(torch.Tensor, torch.clone, outputs)
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, nested)
+
+
+def in_fp32(nested: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, nested)
+
+
+def float_tensors(nested: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if torch.is_tensor(leaf) and leaf.is_floating_point()]
 
 
 def launch_marker() -> None:

@@ -40,7 +40,7 @@ def of_image(model: Any, kwargs: dict[str, Any]) -> tuple[dict[str, float], dict
     internals.launch_marker()  # loading a kernel stalls the GPU
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        sample, _ = timing.time_call(model, kwargs, "cuda", watch)
+        sample = timing.time_call(model, kwargs, "cuda", watch).sample
     stages = by_stage(internals.gpu_activity(profiler), watch.marked)
     return {kind: ms / sample.unet_calls for kind, ms in stages["denoise"].items()}, stages.get("vae", {})
 

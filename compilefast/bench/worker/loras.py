@@ -51,7 +51,7 @@ class Loras:
             self._loaded.remove(seed)
 
     def _weights(self, seed: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        """Rounded to the workload's dtype first, so that the fp32 twin gets the same values."""
+        """Rounded to the workload's dtype first, so that the fp32 reference gets the same values."""
         generator = torch.Generator(self._device).manual_seed(seed)
 
         def matrix(rows: int, columns: int, gain: float) -> torch.Tensor:

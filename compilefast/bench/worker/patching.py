@@ -2,25 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
-
-_ABSENT = object()
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an instance attribute for a while, past diffusers' and torch's ``__setattr__``."""
-    attributes = vars(owner)
-    previous = attributes.get(name, _ABSENT)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if previous is _ABSENT:
-            del attributes[name]
-        else:
-            attributes[name] = previous
+from unittest import mock
 
 
 @contextmanager
@@ -35,16 +19,34 @@ def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[N
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(method, *args, **kwargs)
 
-    with replaced(owner, name, wrapper):
+    # Past diffusers' and torch's `__setattr__`.
+    attributes, had_own = vars(owner), name in vars(owner)
+    attributes[name] = wrapper
+    try:
         yield
+    finally:
+        del attributes[name]
+        if had_own:
+            attributes[name] = method
 
 
-def calls_intercepted(pipe: Any, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Route a component's calls through ``around(module, *args, **kwargs)``, if `pipe` has that component."""
-    module = getattr(pipe, name, None)
-    if module is None:
-        return nullcontext()
-    return replaced(pipe, name, _StandIn(module, functools.partial(around, module)))
+@contextmanager
+def calls_intercepted(pipe: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Route a component's calls through ``around(module, *args, **kwargs)``, if `pipe` has that component.
+
+    A property on the class leaves the pipeline holding its own module, so no variant sees it swapped.
+    """
+    if vars(pipe).get(name) is None:
+        yield
+        return
+
+    def read(owner: Any) -> Any:
+        module = vars(owner)[name]
+        return _StandIn(module, functools.partial(around, module)) if owner is pipe else module
+
+    watched = property(read, lambda owner, module: vars(owner).update({name: module}))
+    with mock.patch.object(type(pipe), name, watched, create=True):
+        yield
 
 
 class _StandIn:

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 
 import compilefast
-from compilefast.bench.errors import BadInput
-from compilefast.bench.worker.internals import clone_tensors
+from compilefast.bench.errors import Unavailable
+from compilefast.bench.models.checkpoints import DENOISERS
+from compilefast.bench.models.pipelines import upcasts_vae
+from compilefast.bench.worker.blocks import repeated_blocks
+from compilefast.bench.worker.internals import map_tensors
 from compilefast.ops import fp8
 
 
@@ -17,7 +20,7 @@ def unchanged(pipe: Any) -> None:
 
 def with_compilefast(pipe: Any, **options: Any) -> None:
     if options.get("precision") == "fp8" and (reason := fp8.why_unfit(pipe.device)):
-        raise BadInput(f"FP8 needs compute capability 8.9 or newer, and {reason}")
+        raise Unavailable(f"FP8 needs compute capability 8.9 or newer, and {reason}")
     compilefast.compile(pipe, **options)
 
 
@@ -25,7 +28,8 @@ def with_xformers(pipe: Any) -> None:
     try:
         pipe.enable_xformers_memory_efficient_attention()
     except (ImportError, NotImplementedError) as error:
-        raise BadInput(f"xformers has no kernels for this machine: {str(error).splitlines()[0]}") from error
+        reason = str(error).splitlines()[0]
+        raise Unavailable(f"xformers has no kernels for this machine: {reason}") from error
 
 
 def with_torch_compile(pipe: Any, mode: str, dynamic: bool | None = False) -> None:
@@ -37,7 +41,17 @@ def with_torch_compile(pipe: Any, mode: str, dynamic: bool | None = False) -> No
     # A CUDA graph's outputs last until the next step begins. The ControlNet's go to the UNet within
     # one step and the UNet's are used at once, so only the text encoders' need copying.
     has_controlnet = getattr(pipe, "controlnet", None) is not None
-    _compile(pipe.unet, mode, dynamic, begins_step=not has_controlnet)
+    without_graphs = "max-autotune-no-cudagraphs" if mode == "max-autotune" else "default"
+    for name in DENOISERS:
+        if (denoiser := getattr(pipe, name, None)) is None:
+            continue
+        if name != "unet" and (blocks := repeated_blocks(denoiser)):
+            # As diffusers recommends. Blocks share their code, and a graph would be captured anew for each.
+            for block in blocks:
+                block.compile(mode=without_graphs, dynamic=dynamic)
+        else:
+            # Some pipelines call their transformer twice before they use either output.
+            _compile(denoiser, mode, dynamic, begins_step=not has_controlnet, copies_outputs=name != "unet")
     if has_controlnet:
         _compile(pipe.controlnet, mode, dynamic)
     for name in ("text_encoder", "text_encoder_2"):
@@ -48,12 +62,14 @@ def with_torch_compile(pipe: Any, mode: str, dynamic: bool | None = False) -> No
             _compile(encoder, mode, dynamic, copies_outputs=True)
     if hasattr(pipe, "vae"):
         # An upcast moves the weights at every image, and each move would cost a new capture.
-        moves = (
-            hasattr(pipe, "upcast_vae") and pipe.vae.config.force_upcast and pipe.vae.dtype == torch.float16
-        )
-        without_graphs = "max-autotune-no-cudagraphs" if mode == "max-autotune" else "default"
+        # A video VAE keeps a call's outputs for the next, which a graph would overwrite.
+        takes_graphs = not upcasts_vae(pipe) and _is_flat(pipe.vae)
         for half in (pipe.vae.encoder, pipe.vae.decoder):
-            _compile(half, without_graphs if moves else mode, dynamic)
+            _compile(half, mode if takes_graphs else without_graphs, dynamic)
+
+
+def _is_flat(module: Any) -> bool:
+    return all(weight.ndim <= 4 for weight in module.parameters())
 
 
 def _is_compiled(module: Any) -> bool:
@@ -72,7 +88,8 @@ def _compile(
 ) -> None:
     if _is_compiled(module):
         return
-    module.to(memory_format=torch.channels_last)
+    if _is_flat(module):  # `to` refuses 3-D convolutions
+        module.to(memory_format=torch.channels_last)
     compiled = torch.compile(module.forward, mode=mode, dynamic=dynamic)
 
     @functools.wraps(module.forward)
@@ -80,6 +97,6 @@ def _compile(
         if begins_step:
             torch.compiler.cudagraph_mark_step_begin()
         outputs = compiled(*args, **kwargs)
-        return clone_tensors(outputs) if copies_outputs else outputs
+        return map_tensors(torch.clone, outputs) if copies_outputs else outputs
 
     module.forward = forward

@@ -10,31 +10,23 @@ import psutil
 import torch
 
 from compilefast.bench import traffic
-from compilefast.bench.results import Request, Timed, Workload
-from compilefast.bench.variants import Variant
+from compilefast.bench.results import Request, Timed
 from compilefast.bench.worker import timing
 from compilefast.bench.worker.loras import Loras
 from compilefast.bench.worker.patching import calls_intercepted, intercepted
-from compilefast.bench.worker.session import Session
+from compilefast.bench.worker.session import Session, tf32
 
 # Whole images would be gigabytes. An odd stride meets every phase of the decoder's upsamplers, and one
 # under 8 gives each size its own shape.
 PIXEL_STRIDE = 5
 
-Outputs = dict[str, np.ndarray]
-
 
 class ServingSession(Session):
-    def __init__(
-        self, workload: Workload, variant: Variant, device: str, prompts: list[str], soak_requests: int
-    ) -> None:
-        super().__init__(workload, variant, device, prompts)
-        self._soak = traffic.soak(workload, soak_requests)
-        self._streamed = 1  # `start` makes the stream's first image
-        self._with_lora: ServingSession | None = None
+    _streamed = 1  # `start` makes the stream's first image
+    _with_lora: "ServingSession | None" = None
 
-    def build(self, memory_limit: float | None = None) -> dict[str, Any]:
-        facts = super().build(memory_limit)
+    def build(self, memory_cap: float | None = None) -> dict[str, Any]:
+        facts = super().build(memory_cap)
         self._loras = Loras(self.model.unet, self.device, self.dtype)
         return facts
 
@@ -49,7 +41,7 @@ class ServingSession(Session):
 
     def changes(self) -> list[Timed]:
         """On a second pipeline: even a disabled LoRA costs time, so the baseline must never have had one."""
-        other = self._with_lora = ServingSession(self.workload, self.variant, self.device, self.prompts, 0)
+        other = self._with_lora = ServingSession(self.workload, self.variant, self.device, self.prompts)
         other.build()
         other.start()
         timed = [other._timed(request, seed) for seed, request in enumerate(traffic.changes(self.workload))]
@@ -72,10 +64,10 @@ class ServingSession(Session):
             **{key: dict(Counter(plain[key]) | Counter(adapted[key])) for key in ("activity", "fallbacks")},
         }
 
-    def soak(self) -> dict[str, Any]:
+    def endurance(self) -> dict[str, Any]:
         """Nothing is released between requests, so that reserved memory is what a server would see."""
         outputs, reserved, retries = [], [], self._allocator_retries()
-        for seed, request in enumerate(self._soak):
+        for seed, request in enumerate(traffic.endurance(self.workload, self.requests)):
             self._loras.set_for(request, self.model)
             outputs.append(self._outputs(request, seed))
             reserved.append(self._reserved_bytes())
@@ -86,17 +78,18 @@ class ServingSession(Session):
             "short_of_memory": self._allocator_retries() > retries,
         }
 
-    def eager_twin(self) -> dict[str, Any]:
-        return self._twin(with_stale=True)
+    def eager_endurance(self) -> dict[str, Any]:
+        return self._expected(with_stale=True)
 
-    def fp32_twin(self) -> dict[str, Any]:
-        self._make_exact()
-        return self._twin(with_stale=False)
+    def fp32_endurance(self) -> dict[str, Any]:
+        self._convert_to_fp32()
+        with tf32(False):
+            return self._expected(with_stale=False)
 
-    def _twin(self, with_stale: bool) -> dict[str, Any]:
-        """The soak's outputs and, at each switch, what the LoRA before it would have given."""
+    def _expected(self, with_stale: bool) -> dict[str, Any]:
+        """The endurance test's outputs and, at each switch, what the LoRA before it would have given."""
         outputs, stale = [], {}
-        for seed, request in enumerate(self._soak):
+        for seed, request in enumerate(traffic.endurance(self.workload, self.requests)):
             if self._loras.differ_from(request):
                 self._release_memory()  # blocks of past sizes would crowd out the other workers
                 if with_stale and seed:
@@ -110,17 +103,17 @@ class ServingSession(Session):
         self._loras.set_for(request, self.model)
         timing.synchronize(self.device)
         setup_ms = 1000 * (time.perf_counter() - begun)
-        sample, finite = timing.time_call(self.model, self._request_kwargs(request, seed), self.device)
+        sample, finite, _ = timing.time_call(self.model, self._request_kwargs(request, seed), self.device)
         return Timed(request, sample.wall_ms, setup_ms, finite)
 
-    def _outputs(self, request: Request, seed: int) -> Outputs:
+    def _outputs(self, request: Request, seed: int) -> dict[str, np.ndarray]:
         kept: dict[str, torch.Tensor] = {}
 
         def model_input(scale: Callable[..., Any], latents: torch.Tensor, timestep: Any) -> torch.Tensor:
             """After the first step, every run's is the same again, so that no error is carried into it."""
             if "unet" not in kept:
                 return scale(latents, timestep)
-            noise = self._noise(request, len(self._soak) + seed)
+            noise = self._noise(request, self.requests + seed)
             return torch.cat([noise] * (len(latents) // len(noise)))
 
         def denoise(unet: Any, *args: Any, **kwargs: Any) -> Any:
@@ -133,7 +126,7 @@ class ServingSession(Session):
             kept["latents"] = latents.clone()
             return method(latents, *args, **kwargs)
 
-        kwargs = self._request_kwargs(request, seed, traffic.SOAK_STEPS)
+        kwargs = self._request_kwargs(request, seed, steps=traffic.ENDURANCE_STEPS)
         kwargs |= {"latents": self._noise(request, seed), "output_type": "pt"}
         with (
             intercepted(self.model.scheduler, "scale_model_input", model_input),
@@ -144,19 +137,15 @@ class ServingSession(Session):
         return {name: tensor.float().contiguous().cpu().numpy() for name, tensor in kept.items()}
 
     def _noise(self, request: Request, seed: int) -> torch.Tensor:
-        """Rounded to the workload's dtype, so that the fp32 twin starts from the same values."""
+        """Rounded to the workload's dtype, so that the fp32 reference starts from the same values."""
         unet, factor = self.model.unet, self.model.vae_scale_factor
-        shape = (
-            self.workload.batch,
-            unet.config.in_channels,
-            request.height // factor,
-            request.width // factor,
-        )
+        sides = request.height // factor, request.width // factor
+        shape = self.workload.batch, unet.config.in_channels, *sides
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
         return noise.to(self.dtype).to(self.device, unet.dtype)
 
-    def _request_kwargs(self, request: Request, seed: int, steps: int | None = None) -> dict[str, Any]:
-        kwargs = self._kwargs(seed, steps, (request.height, request.width))
+    def _request_kwargs(self, request: Request, seed: int, **changes: int) -> dict[str, Any]:
+        kwargs = self._kwargs(seed, height=request.height, width=request.width, **changes)
         if request.call_scale is not None:
             kwargs["cross_attention_kwargs"] = {"scale": request.call_scale}
         return kwargs

@@ -6,45 +6,55 @@ import inspect
 import resource
 import sys
 import time
+import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
+import diffusers
 import torch
 
-import compilefast
+from compilefast.api import component_reports
 from compilefast.bench import models
-from compilefast.bench.catalog import MODELS
 from compilefast.bench.errors import BadInput
+from compilefast.bench.models.catalog import DTYPES, MODELS, OWN, TRANSFORMERS
+from compilefast.bench.models.checkpoints import DENOISERS
+from compilefast.bench.models.pipelines import BaseThenRefiner, Wrapped, upcasts_vae
 from compilefast.bench.results import Breakdown, Workload
-from compilefast.bench.settings import DTYPES
-from compilefast.bench.variants import COMPILEFAST, Variant
-from compilefast.bench.worker import internals, kernel_time, timing
-from compilefast.bench.worker.probe import Probe
+from compilefast.bench.variants import Variant
+from compilefast.bench.worker import blocks, internals, kernel_time, timing
+from compilefast.bench.worker.patching import calls_intercepted, intercepted
+from compilefast.bench.worker.probe import Probe, pixels_of
+from compilefast.counters import ComponentReport
 
 # Inductor captures a model at its second call and replays it from the third, and the VAE gets one an image.
 WARM_UP_IMAGES = 2
 WARM_UP_STEPS = 3
 TOP_KERNELS = 15
+JUDGED_SEED = 1  # the first round's, and not that of the images which warm up
 
 
+@dataclass(eq=False)
 class Session:
-    def __init__(self, workload: Workload, variant: Variant, device: str, prompts: list[str]) -> None:
-        self.workload = workload
-        self.variant = variant
-        self.device = device
-        self.prompts = prompts
-        self.dtype = getattr(torch, DTYPES[workload.dtype])
-        self.model: Any = None
-        self._captures = 0
-        # diffusers imports lazily. This is the moment for it, as the worker holds no GPU memory yet.
-        importlib.import_module("diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion")
+    workload: Workload
+    variant: Variant
+    device: str
+    prompts: list[str]
+    requests: int = 0  # of a serving workload's endurance test
+    _captures: int = 0
+    _is_in_fp32: bool = False  # converted, to serve as the reference
+    _timed_images: set[int] = field(default_factory=set)
 
-    def build(self, memory_limit: float | None = None) -> dict[str, Any]:
-        if memory_limit and self.device == "cuda":
-            total = torch.cuda.get_device_properties(0).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, memory_limit / total))
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, DTYPES[self.workload.dtype])
+
+    def build(self, memory_cap: float | None = None) -> dict[str, Any]:
+        if memory_cap and self.device == "cuda":
+            total = torch.cuda.get_device_properties().total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, memory_cap / total))
         workload = self.workload
         self.model = models.build(
             workload.model,
@@ -57,11 +67,8 @@ class Session:
         )
         self._release_memory()
         pipe = models.pipelines_of(self.model)[-1]
-        facts = {"scheduler_class": type(pipe.scheduler).__name__, "vae_dtype": None}
-        if hasattr(pipe, "vae"):
-            upcast = hasattr(pipe, "upcast_vae") and pipe.vae.config.force_upcast and workload.dtype == "fp16"
-            facts["vae_dtype"] = "fp32" if upcast else workload.dtype
-        return facts
+        vae_dtype = ("fp32" if upcasts_vae(pipe) else workload.dtype) if hasattr(pipe, "vae") else None
+        return {"scheduler_class": type(pipe.scheduler).__name__, "vae_dtype": vae_dtype}
 
     def start(self) -> dict[str, Any]:
         """Apply the variant and make the first image."""
@@ -71,18 +78,20 @@ class Session:
         pipes = []
         for pipe in models.pipelines_of(self.model):
             returned = function(pipe, **self.variant.options)
-            pipes.append(returned if hasattr(returned, "scheduler") else pipe)
-        self.model = pipes[0] if len(pipes) == 1 else models.BaseThenRefiner(*pipes)
+            if not isinstance(returned, diffusers.DiffusionPipeline):
+                is_wrapper = callable(returned) and not isinstance(returned, torch.nn.Module)
+                returned = Wrapped(returned, pipe) if is_wrapper else pipe
+            pipes.append(returned)
+        self.model = pipes[0] if len(pipes) == 1 else BaseThenRefiner(*pipes)
         self.model(**kwargs)
         timing.synchronize(self.device)
         return {"seconds": time.perf_counter() - begun, "resident_bytes": self._release_memory()}
 
     def check(self) -> dict[str, Any]:
         """Warm up, then give the outputs that the accuracy gate judges."""
-        for _ in range(WARM_UP_IMAGES):
-            self._short_image()
+        self._warm_up(0)
         before = self._activity()
-        answer = {"outputs": Probe(self.dtype).run(self.model, self._kwargs(0)), "images": self._images()}
+        answer = {"outputs": self._probe().run(self.model, self._kwargs(0)), **self._finished_image()}
         activity = self._activity() - before
         # A full collection over what compiling leaves behind takes longer than an image.
         gc.collect()
@@ -90,21 +99,29 @@ class Session:
         return answer | {"activity": dict(activity), "resident_bytes": self._release_memory()}
 
     def measure(self, round_index: int) -> dict[str, Any]:
-        if self.device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
+        self._reset_peak_memory()
         # Idle workers hold no cached memory, so refill the allocator, and wake the GPU.
-        self._short_image()
+        if self.workload.model == OWN:  # some do not pad prompts, and so have new shapes for each
+            self._warm_up(round_index + 1)
+        else:
+            self._short_image()
         before, retries = self._activity(), self._allocator_retries()
-        sample, finite = timing.time_call(self.model, self._kwargs(round_index + 1), self.device)
+        sample, finite, images = timing.time_call(self.model, self._kwargs(round_index + 1), self.device)
+        pixels = pixels_of(images)
+        checksum = zlib.crc32(pixels.tobytes())
         answer = {
-            "sample": sample,
+            "sample": replace(sample, prompt=self._prompt(round_index + 1)),
             "finite": finite,
+            "images": pixels,
+            "is_repeat": checksum in self._timed_images,
             "activity": dict(self._activity() - before),
             "short_of_memory": self._allocator_retries() > retries,
             "peak_memory_bytes": self._peak_memory(),
+            "explained": [f"{part.name}: {note}" for part in self._reports() for note in part.notes],
             "rewrites": self._summed("rewrites"),
             "fallbacks": self._summed("fallbacks") | internals.dynamo_fallbacks(),
         }
+        self._timed_images.add(checksum)
         self._release_memory()
         return answer
 
@@ -124,60 +141,89 @@ class Session:
             timing.synchronize(self.device)
         profiler.export_chrome_trace(trace)
         self._release_memory()
-        on_gpu = self.device == "cuda"
+        microseconds = "self_device_time_total" if self.device == "cuda" else "self_cpu_time_total"
         kernels = [
-            (
-                event.key,
-                event.count,
-                (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1000,
-            )
+            (event.key, event.count, getattr(event, microseconds) / 1000)
             for event in profiler.key_averages()
             if event.device_type.name.lower() == self.device and not event.is_user_annotation
         ]
         return sorted(kernels, key=lambda kernel: -kernel[2])[:TOP_KERNELS]
 
     def reference(self) -> dict[str, Any]:
-        """Eager's outputs, and those of the same weights in true fp32. This uses the model up."""
-        answer = {"eager": Probe(self.dtype).run(self.model, self._kwargs(0)), "images": self._images()}
-        self._make_exact()
-        probe = Probe(self.dtype, count_flops=True)
-        return answer | {"fp32": probe.run(self.model, self._kwargs(0)), "flops": probe.flops}
+        """Eager's outputs, and those of the same weights in fp32. This uses the model up."""
+        answer: dict[str, Any] = {"eager": self._probe().run(self.model, self._kwargs(0))}
+        self._release_memory()
+        self._reset_peak_memory()
+        draws: list[torch.Tensor] = []
 
-    def _make_exact(self) -> None:
-        torch.backends.cudnn.allow_tf32 = False
-        torch.backends.cuda.matmul.allow_tf32 = False
+        def recorded(randn: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+            draws.append(randn(*args, **kwargs))
+            return draws[-1].clone()
+
+        def replayed(randn: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+            """One seed can give other noise in another dtype."""
+            return randn(*args, **kwargs).copy_(draws.pop(0))
+
+        with intercepted(torch, "randn", recorded):
+            answer |= self._finished_image() | {"peak_memory_bytes": self._peak_memory()}
+        self._convert_to_fp32()
+        probe = self._probe(count_flops=True)
+        with tf32(False):
+            answer |= {"fp32": probe.run(self.model, self._kwargs(0)), "flops": probe.flops}
+        # As a yardstick for rounding, TF32 serves as well, and takes a third of the time.
+        with tf32(True), intercepted(torch, "randn", replayed):
+            return answer | {"fp32_images": self._finished_image()["images"]}
+
+    def _finished_image(self) -> dict[str, Any]:
+        """A whole image. No hook can count calls inside a CUDA graph, so distinct outputs are counted."""
+        outputs = set()
+
+        def counted(denoiser: Any, *args: Any, **kwargs: Any) -> Any:
+            output = denoiser(*args, **kwargs)
+            outputs.add(hash(internals.float_tensors(output)[0].float().cpu().numpy().tobytes()))
+            return output
+
+        with ExitStack() as stack:
+            for pipe in models.pipelines_of(self.model):
+                for name in DENOISERS:
+                    stack.enter_context(calls_intercepted(pipe, name, counted))
+            kwargs = self._kwargs(JUDGED_SEED) | {"output_type": "np"}
+            sample, _, images = timing.time_call(self.model, kwargs, self.device)
+        return {"images": pixels_of(images), "denoiser_calls": len(outputs), "steps": sample.unet_calls}
+
+    def _probe(self, count_flops: bool = False) -> Probe:
+        return Probe(self.dtype, MODELS[self.workload.model].calls_a_step, count_flops)
+
+    def _convert_to_fp32(self) -> None:
+        self._is_in_fp32 = True
         for pipe in models.pipelines_of(self.model):
-            for component in pipe.components.values():
-                if isinstance(component, torch.nn.Module):
-                    self._release_memory()
+            for name, component in pipe.components.items():
+                if not isinstance(component, torch.nn.Module):
+                    continue
+                self._release_memory()
+                if name == "transformer" and self.workload.model in TRANSFORMERS:
+                    blocks.convert_to_fp32(component)
+                else:
                     component.float()
         self._release_memory()
 
-    def _kwargs(
-        self, seed: int, steps: int | None = None, size: tuple[int, int] | None = None
-    ) -> dict[str, Any]:
-        workload = self.workload
-        height, width = size or (workload.height, workload.width)
-        return models.call_kwargs(
-            workload.model,
-            self.device,
-            prompt=self.prompts[seed % len(self.prompts)],
-            seed=seed,
-            height=height,
-            width=width,
-            steps=steps or workload.steps,
-            batch=workload.batch,
-        )
+    def _kwargs(self, seed: int, **changes: Any) -> dict[str, Any]:
+        """The arguments of the workload's call, perhaps with another size or number of steps."""
+        usual = {name: getattr(self.workload, name) for name in ("height", "width", "steps", "batch", "tiny")}
+        usual |= {"prompt": self._prompt(seed), "seed": seed, "dtype": self.dtype}
+        kwargs = models.call_kwargs(self.workload.model, self.device, **usual | changes)
+        return internals.in_fp32(kwargs) if self._is_in_fp32 else kwargs
 
-    def _short_image(self) -> None:
+    def _prompt(self, seed: int) -> str:
+        return self.prompts[seed % len(self.prompts)]
+
+    def _warm_up(self, seed: int) -> None:
+        for _ in range(WARM_UP_IMAGES):
+            self._short_image(seed)
+
+    def _short_image(self, seed: int = 0) -> None:
         steps = max(WARM_UP_STEPS, MODELS[self.workload.model].min_steps)
-        self.model(**self._kwargs(0, min(steps, self.workload.steps)))
-
-    def _images(self) -> np.ndarray | None:
-        """Whole images are worth looking at only where the weights are trained."""
-        if self.workload.weights != "trained":
-            return None
-        return self.model(**self._kwargs(0), output_type="np").images
+        self.model(**self._kwargs(seed, steps=min(steps, self.workload.steps)))
 
     def _count_captures(self) -> None:
         """Count every capture in the process, so that a user's variant is watched like a built-in one."""
@@ -189,20 +235,24 @@ class Session:
 
         torch.cuda.CUDAGraph.capture_begin = counted  # type: ignore[method-assign, assignment]
 
-    def _stats(self) -> list[Any]:
-        if self.variant.function != COMPILEFAST:
-            return []
-        return [compilefast.stats(pipe) for pipe in models.pipelines_of(self.model)]
+    def _reports(self) -> list[ComponentReport]:
+        """What `explain` shows of the components that have run, also where a user's variant compiled them."""
+        pipes = models.pipelines_of(self.model)
+        return [report for pipe in pipes for report in component_reports(pipe) if report.stats.calls]
 
-    def _summed(self, field: str) -> dict[str, int]:
-        return dict(sum((Counter(getattr(stats, field)) for stats in self._stats()), Counter()))
+    def _summed(self, name: str) -> dict[str, int]:
+        return dict(sum((Counter(getattr(part.stats, name)) for part in self._reports()), Counter()))
 
     def _activity(self) -> Counter[str]:
-        recordings = sum(stats.compiles for stats in self._stats())
+        recordings = sum(part.stats.compiles for part in self._reports())
         return Counter(compiles=recordings + internals.dynamo_compiles(), captures=self._captures)
 
     def _allocator_retries(self) -> int:
         return torch.cuda.memory_stats().get("num_alloc_retries", 0) if self.device == "cuda" else 0
+
+    def _reset_peak_memory(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
 
     def _peak_memory(self) -> int:
         if self.device == "cuda":
@@ -218,13 +268,26 @@ class Session:
         return torch.cuda.memory_reserved()
 
 
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    convolutions, products = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = convolutions.allow_tf32, products.allow_tf32
+    convolutions.allow_tf32 = products.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        convolutions.allow_tf32, products.allow_tf32 = before
+
+
 def _import_function(path: str) -> Callable[..., Any]:
     module_name, name = path.split(":")
     try:
         module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
+    except (ImportError, SyntaxError) as error:
         raise BadInput(f"cannot import {module_name}: {error}") from error
     if not callable(getattr(module, name, None)):
-        choices = ", ".join(name for name, _ in inspect.getmembers(module, inspect.isfunction))
-        raise BadInput(f"{module_name} has no function {name!r}; valid choices: {choices or 'none'}")
+        public = [each for each, _ in inspect.getmembers(module, inspect.isfunction) if each[0] != "_"]
+        raise BadInput(
+            f"{module_name} has no function {name!r}; valid choices: {', '.join(public) or 'none'}"
+        )
     return getattr(module, name)

@@ -5,13 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from compilefast.bench.models import pipelines_of
+from compilefast.bench.models.pipelines import images_of, pipelines_of
 from compilefast.bench.results import Sample
 from compilefast.bench.worker.patching import intercepted
+
+
+class Call(NamedTuple):
+    sample: Sample
+    finite: bool  # which an 8-bit image no longer shows
+    images: Any
 
 
 class Stopwatch:
@@ -46,13 +52,10 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def time_call(
-    model: Any, kwargs: dict[str, Any], device: str, watch: Stopwatch | None = None
-) -> tuple[Sample, bool]:
-    """The call's times, and whether its result was finite, which an 8-bit image no longer shows."""
+def time_call(model: Any, kwargs: dict[str, Any], device: str, watch: Stopwatch | None = None) -> Call:
     watch = watch or Stopwatch(device)
     results: dict[str, Any] = {}
-    unet_calls = 0
+    steps = 0
 
     def timed(stage: str, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
         with watch.span(stage):
@@ -60,9 +63,9 @@ def time_call(
         return results[stage]
 
     def counted(step: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        # Each UNet call is followed by one scheduler step, also where a scheduler adds calls.
-        nonlocal unet_calls
-        unet_calls += 1
+        # Also where a scheduler adds denoiser calls, as PNDM does, each is followed by one of these.
+        nonlocal steps
+        steps += 1
         results["step"] = step(*args, **options)
         return results["step"]
 
@@ -75,16 +78,15 @@ def time_call(
         stack.enter_context(intercepted(getattr(pipes[-1], "vae", None), "decode", partial(timed, "vae")))
         synchronize(device)
         start = time.perf_counter()
-        model(**kwargs)
+        output = model(**kwargs)
         synchronize(device)
         wall_ms = 1000 * (time.perf_counter() - start)
 
-    if not unet_calls:
-        raise RuntimeError("the pipeline never called its scheduler's step, so its steps cannot be counted")
-    stages = {f"{stage}_ms": watch.total_ms(stage) for stage in ("text", "denoise", "vae")}
-    seed, prompt = kwargs["generator"].initial_seed(), kwargs.get("prompt", "")
-    sample = Sample(wall_ms=wall_ms, unet_calls=unet_calls, seed=seed, prompt=prompt, **stages)
-    return sample, bool(results.get("vae", results["step"])[0].isfinite().all())
+    stages: dict[str, Any] = {f"{stage}_ms": watch.total_ms(stage) for stage in ("text", "denoise", "vae")}
+    if not (steps and stages["denoise_ms"]):
+        raise RuntimeError("the call never ran the pipeline's denoising loop, so there is nothing to time")
+    sample = Sample(wall_ms, unet_calls=steps, seed=kwargs["generator"].initial_seed(), **stages)
+    return Call(sample, bool(results.get("vae", results["step"])[0].isfinite().all()), images_of(output))
 
 
 def _timed_loop(

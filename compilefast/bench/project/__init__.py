@@ -1,0 +1,1 @@
+"""For compilefast's contributors: its own targets, exact counts and published pages."""

@@ -1,0 +1,192 @@
+"""The project's own pages, generated from the result files under results/."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from pathlib import Path
+
+from compilefast.bench import results
+from compilefast.bench.errors import EXIT_FAILED, BadInput
+from compilefast.bench.files import MIB, read_text, say, write_atomically
+from compilefast.bench.project import decoder, targets
+from compilefast.bench.reading import breakdown, compare, overview, plots, serving_tables, summary, tables
+from compilefast.bench.reading.render import Table, as_markdown, markdown_text, number, one_line
+from compilefast.bench.reading.summary import Rows
+from compilefast.bench.results import Row, Run
+from compilefast.bench.variants import EAGER
+
+HEADLINE, OTHER_SETTINGS = "h100", "h100-targets"
+DECODER_FILE = "results/decoder/h100.json"
+NOISE_PAIR = ("fused", "fused-again")
+_NO_FIGURES = "The files under results/ have no such figures.\n"
+_INTRODUCTION = """# Results
+
+Each variant ran in a process of its own, and a model's variants took turns in every round, unless a note
+says otherwise. It/s counts the denoising loop; a speed-up is that of a whole image, with its 95% interval.
+Stock is `torch.compile` with NHWC weights and CUDA graphs. Random weights do the same arithmetic as trained
+ones, and say nothing about image quality. First images began with empty caches, beside other workers, which
+lengthens stock's most. [Benchmarks](benchmarks.md#method) has the whole method.
+
+`make report` generates this page. `python -m compilefast.bench report FILE` gives every other figure of a
+file, and the commands that measured any of its rows again.
+"""
+
+
+def command(arguments: Namespace) -> int:
+    if arguments.check:
+        for path in (stale := stale_pages(arguments.root)):
+            say(f"{path} differs from what results/ gives; run `make report`")
+        return EXIT_FAILED if stale else 0
+    for path, text in pages(arguments.root).items():
+        write_atomically(path, text)
+        say(f"wrote {path}")
+    for name, run in _runs(arguments.root).items():
+        if kind := _plot_kind(name, run):
+            plots.save(kind, run, arguments.root / "results" / f"{name}-{kind}.png")
+    return 0
+
+
+def stale_pages(root: Path) -> list[Path]:
+    return [path for path, text in pages(root).items() if not path.exists() or _read(path) != text]
+
+
+def pages(root: Path) -> dict[Path, str]:
+    runs, readme, performance = _runs(root), root / "README.md", root / "docs" / "performance.md"
+    if markers("headline")[0] not in _read(readme):
+        raise BadInput(f"README.md has no place for its table; add {' and '.join(markers('headline'))}")
+    judged = [runs[name] for name in (HEADLINE, OTHER_SETTINGS) if name in runs]
+    blocks = {
+        "headline": [overview.headline_table(runs[HEADLINE])],
+        "targets": [table for run in judged for table in targets.speed_tables(run)],
+        "breakdown": breakdown.report(runs[HEADLINE]),
+    }
+    texts = {page: _filled(_read(page), blocks) for page in (readme, performance) if page.exists()}
+    sections = [_section(name, run) for name, run in runs.items()]
+    if (file := root / DECODER_FILE).exists():
+        sections.append(_decoder_section(decoder.read(file)))
+    return texts | {root / "docs" / "results.md": "\n".join([_INTRODUCTION, *sections])}
+
+
+def markers(name: str) -> tuple[str, str]:
+    """The lines between which a page holds generated tables."""
+    return f"<!-- generated:{name} -->", f"<!-- /generated:{name} -->"
+
+
+def _filled(text: str, blocks: dict[str, list[Table]]) -> str:
+    for name, content in blocks.items():
+        before, begin, rest = text.partition(markers(name)[0])
+        _, end, after = rest.partition(markers(name)[1])
+        if begin and end:
+            text = f"{before}{begin}\n{as_markdown(content) if content else _NO_FIGURES}{end}{after}"
+    return text
+
+
+def _runs(root: Path) -> dict[str, Run]:
+    """In the order of the page."""
+    found = sorted(path.stem for path in root.glob("results/*.json") if not path.name.endswith(".trace.json"))
+    names = dict.fromkeys([HEADLINE, *(name for name in _SECTIONS if name in found), *found])
+    return {name: results.read(root / "results" / f"{name}.json") for name in names}
+
+
+def _section(name: str, run: Run) -> str:
+    title, tables_of = _SECTIONS.get(name, (name, _headline))
+    machine, file = run.environment, f"results/{name}.json"
+    facts = [
+        f"{each} {machine.versions[each]}" for each in ("torch", "diffusers") if each in machine.versions
+    ]
+    commits = " and ".join(dict.fromkeys(summary.commit_of(row, run) for row in run.rows))
+    about = markdown_text(", ".join([machine.hardware, *facts, f"commit {commits}", f"{run.rounds} rounds"]))
+    plot = f" ([plot](../results/{name}-{kind}.png))" if (kind := _plot_kind(name, run)) else ""
+    line = one_line(_own_part(run.command, name))
+    source = f'<a id="results{name}json"></a>[{file}](../{file}){plot}: {about}, from `` {line} ``.'
+    return "\n\n".join([f"## {title}", source, as_markdown(tables_of(run))])
+
+
+def _decoder_section(measured: decoder.Measured) -> str:
+    commit = markdown_text((measured.environment.commit or "unknown")[:7])
+    source = f"[{DECODER_FILE}](../{DECODER_FILE}), from the `decoder` command at commit {commit}."
+    return "\n\n".join(["## A trained VAE decoder", source, as_markdown([decoder.table(measured)])])
+
+
+def _own_part(command: str, name: str) -> str:
+    """Of runs that were joined by `--and`, the one that wrote this file."""
+    program, _, flags = command.partition(".bench ")
+    own = [part for part in flags.split(" --and ") if f"{name}.json" in part]
+    return f"{program}.bench {own[0]}" if own else command
+
+
+def _headline(run: Run) -> list[Table]:
+    return [overview.headline_table(run)]
+
+
+def _by_variant(run: Run, title: str, cell: Callable[[Row, Rows], str], notes: Iterable[str] = ()) -> Table:
+    names = summary.variants_of(run.rows)
+    lines = [
+        [workload.label, *(cell(rows[name], rows) if name in rows else "-" for name in names)]
+        for workload, rows in summary.by_workload(run).items()
+    ]
+    return Table(title, ["model", *names], lines, list(notes))
+
+
+def _with_errors(run: Run) -> list[Table]:
+    title = "The worst relative error of one call against fp32"
+    errors = _by_variant(run, title, lambda row, _: number(summary.worst_error(row, "against_fp32"), ".1e"))
+    return [overview.headline_table(run), errors]
+
+
+def _gains(run: Run) -> list[Table]:
+    """Each variant of an ablation adds one thing to the one before it."""
+    groups = summary.by_workload(run)
+    lines = [
+        [name, *(str(summary.speedup(rows.get(name), rows.get(previous)) or "-") for rows in groups.values())]
+        for previous, name in pairwise(summary.variants_of(run.rows))
+    ]
+    title = f"Speed-up of a whole image over the line before (95%), {tables.weights_of(run.rows)}"
+    return [Table(title, ["added", *(summary.label_of(workload, run) for workload in groups)], lines)]
+
+
+def _memory(run: Run) -> list[Table]:
+    def cell(row: Row, rows: Rows) -> str:
+        if row.status != results.OK:
+            return row.status
+        ratio = summary.peak_over_eagers(row.variant, rows)
+        share = f" ({ratio:.2f}x)" if ratio and row.variant != EAGER else ""
+        return f"{number(summary.peak_gib(row), '.2f')}{share}, {tables.speed_cell(row)} it/s"
+
+    notes = [
+        f"{row.workload.label}, {row.variant}: {'; '.join(filter(None, [row.cause, *row.notes]))}"
+        for row in run.rows
+        if row.memory_limit
+    ]
+    title = f"Peak GiB (over eager's) and denoising speed, {tables.weights_of(run.rows)}"
+    return [_by_variant(run, title, cell, notes)]
+
+
+def _accuracy(run: Run) -> list[Table]:
+    return [tables.accuracy_table(*each) for each in summary.by_workload(run).items()]
+
+
+def _noise(run: Run) -> list[Table]:
+    lines = compare.compare(run, run, pair=NOISE_PAIR)
+    return [compare.comparison_table(lines, run, run, compare.DEFAULT_THRESHOLD)]
+
+
+def _plot_kind(name: str, run: Run) -> str | None:
+    if "latency" in plots.kinds_of(run):
+        return "latency"
+    return {"h100-ablation": "stages", "h100-noise": None, "h100-memory": None}.get(name, "speed")
+
+
+def _read(path: Path) -> str:
+    return read_text(path, "page", 16 * MIB)
+
+
+_SECTIONS: dict[str, tuple[str, Callable[[Run], list[Table]]]] = {
+    HEADLINE: ("Speed and accuracy", _with_errors),
+    OTHER_SETTINGS: ("Other schedulers, batches and dtypes", _headline),
+    "h100-memory": ("Memory", _memory),
+    "h100-serving": ("Changing sizes and LoRAs", serving_tables.target_tables),
+    "h100-cifar10": ("A trained model", _accuracy),
+    "h100-ablation": ("What each pass gains", _gains),
+    "h100-noise": ("Noise between two processes", _noise),
+}

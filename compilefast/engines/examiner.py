@@ -1,0 +1,125 @@
+"""Decide, from a watched call, whether a module's calls of that kind can be replayed."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from compilefast.engines.fallback import Original
+from compilefast.engines.first_call import call_plainly, keep_arguments, record_call
+from compilefast.engines.role import Role
+from compilefast.errors import Unsettled, Unsupported
+from compilefast.graph.record import Recording
+from compilefast.guard.arguments import describe_call
+from compilefast.guard.snapshot import Snapshot, outline
+from compilefast.guard.surroundings import Surroundings
+from compilefast.guard.walk import first_difference, path_to
+from compilefast.guard.watched_call import Evidence, watch
+from compilefast.runtime.call import Call, Signature
+from compilefast.runtime.collector import garbage_collection_paused
+from compilefast.torch_internals import call_original
+
+_MOST_UNSETTLED = 64  # kinds of call that are remembered for changing the module
+
+
+class Key(NamedTuple):
+    structure: bytes
+    signature: Signature
+    surroundings: tuple[Hashable, ...]
+
+
+class Restless(Unsupported):
+    """The module changes under its own calls, so no key of its would be met again."""
+
+
+class Examiner:
+    def __init__(self, role: Role) -> None:
+        self._role = role
+        self._surroundings = Surroundings()
+        self._snapshot: Snapshot | None = None
+        self._unsettled: dict[Signature, str | None] = {}  # with the reason, from the second time in a row
+        self._outline: int | None = None  # as the latest of those calls left it
+
+    @property
+    def latest(self) -> Snapshot | None:
+        """The snapshot of the previous call, unchecked."""
+        return None if self._snapshot is None or self._snapshot.refusal else self._snapshot
+
+    def snapshot(self, module: nn.Module) -> Snapshot:
+        if self._snapshot is None or not self._snapshot.still_holds(module):
+            self._snapshot = None  # or two would be alive at once
+            with garbage_collection_paused():
+                self._snapshot = Snapshot(module, self._role.why_unsupported, self._role.bookkeeping)
+        return self._snapshot
+
+    def key(self, snapshot: Snapshot, call: Call, checked: bool = True) -> Key:
+        changes = self._surroundings.changes() if checked else self._surroundings.latest_changes
+        return Key(snapshot.structure, call.signature, changes)
+
+    def settled(self, call: Call) -> None:
+        if self._unsettled:
+            self._unsettled.pop(call.signature, None)
+
+    def refuse_if_restless(self, module: nn.Module, call: Call, original: Original) -> None:
+        """Spare such a module two walks and a watch at every call, until someone else changes it."""
+        reason = self._unsettled.get(call.signature) if self._unsettled else None
+        if reason and self._outline == (before := outline(module)):
+            original()
+            after = outline(module)
+            self._outline = None if after == before else after
+            raise Restless(reason)
+
+    def watch(self, module: nn.Module, snapshot: Snapshot, call: Call, original: Original) -> None:
+        """Make the original call, and raise unless it ran only trusted code and changed nothing."""
+        before, evidence, versions = keep_arguments(call), Evidence(), snapshot.weights.versions()
+        try:
+            with self._role.while_recorded(module, snapshot.classes):
+                excess = call_plainly(functools.partial(watch, original, evidence), call)
+        except torch.OutOfMemoryError:
+            # It may be our memory that it lacked. If it has left no trace, it may as well not have begun.
+            is_clean = not evidence.foreign and not self._change_since(snapshot, versions, module)
+            original.has_failed = not (is_clean and _are_as_before(call, before))
+            raise
+        self._surroundings.add(evidence.library_code)
+        foreign = evidence.foreign and f"custom Python code may have side effects ({evidence.foreign})"
+        if change := self._change_since(snapshot, versions, module):
+            raise self._note_change(module, call, foreign, change)
+        self.settled(call)
+        if foreign or excess:
+            raise Unsupported(foreign or excess)
+        original.before = before
+
+    def record(self, module: nn.Module, snapshot: Snapshot, call: Call) -> Recording:
+        with self._role.while_recorded(module, snapshot.classes):
+            return record_call(functools.partial(call_original, module), snapshot.weights.tensors, call)
+
+    def _change_since(self, before: Snapshot, versions: list[int] | None, module: nn.Module) -> str | None:
+        """The path of something that is not as it was. A value that gave way to an equal one is."""
+        after = self.snapshot(module)
+        if after.structure != before.structure:
+            return first_difference(before.rows, after.rows) or "the module itself"
+        states: Any = (
+            zip(map(id, s.weights.tensors), s.weights.pointers, counts or s.tensor_rows, strict=True)
+            for s, counts in ((before, versions), (after, after.weights.versions()))
+        )
+        changed = (row for row, old, new in zip(after.tensor_rows, *states, strict=True) if old != new)
+        return next((path_to(after.rows, row) for row in changed), None)
+
+    def _note_change(self, module: nn.Module, call: Call, foreign: str | None, change: str) -> Unsupported:
+        self._snapshot = None  # it would keep the module's caches alive
+        self._outline = outline(module)
+        if len(self._unsettled) > _MOST_UNSETTLED:
+            self._unsettled.clear()
+        if not foreign and call.signature not in self._unsettled:
+            self._unsettled[call.signature] = None
+            return Unsettled(f"{Unsettled.PREFIX} changed the module, as in filling a cache ({change})")
+        reason = foreign or self._unsettled.get(call.signature) or f"each call changes the module ({change})"
+        self._unsettled[call.signature] = reason
+        return Restless(reason)
+
+
+def _are_as_before(call: Call, before: Call) -> bool:
+    now, then = describe_call(*call.arguments), describe_call(*before.arguments)
+    return now.signature == then.signature and all(map(torch.equal, now.tensors, then.tensors))

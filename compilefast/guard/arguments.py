@@ -1,0 +1,57 @@
+"""Take a call's arguments apart: its tensors, and a key for everything else that a recording bakes in."""
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from compilefast.errors import Unsupported
+from compilefast.graph.nodes import Spec
+from compilefast.guard.modes import switches
+from compilefast.guard.values import key_of
+from compilefast.runtime.call import DICTS, Call, Signature, is_sequence
+from compilefast.runtime.weights import is_plain_tensor
+from compilefast.torch_internals import settle_attention_order
+
+
+def describe_call(
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    names: Sequence[str] = (),
+    conditioning: Collection[str] = (),
+    late: Collection[str] = (),
+) -> Call:
+    """`names` are those of the positional arguments, as far as known."""
+    tensors: list[Tensor] = []
+    held: list[int] = []
+    awaited: list[int] = []
+    described = []
+    labels = [*names[: len(args)], *(f"argument {i}" for i in range(len(names), len(args))), *kwargs]
+    for label, value in zip(labels, (*args, *kwargs.values()), strict=True):
+        first = len(tensors)
+        described.append((label, _describe(value, tensors, label)))
+        if label in conditioning:
+            held.extend(range(first, len(tensors)))
+        elif label in late:
+            awaited.extend(range(first, len(tensors)))
+    if tensors and tensors[0].is_cuda:
+        settle_attention_order(tensors[0].device)  # or the first call would seem to change a switch
+    return Call((args, kwargs), tensors, held, awaited, Signature(len(args), tuple(described), switches()))
+
+
+def _describe(value: Any, tensors: list[Tensor], label: str) -> Hashable:
+    if isinstance(value, Tensor) and is_plain_tensor(value):
+        tensors.append(value)
+        # Strides decide whether `contiguous` and `reshape` copy, and how the results are laid out.
+        return Spec.of(value), tuple(
+            step * (n > 1) for n, step in zip(value.shape, value.stride(), strict=True)
+        )
+    if (key := key_of(value)) is not None:
+        return key
+    if is_sequence(value):
+        return type(value), *(_describe(item, tensors, label) for item in value)
+    if type(value) in DICTS and all(map(key_of, value)):
+        return type(value), *((key_of(name), _describe(item, tensors, label)) for name, item in value.items())
+    if type(value) is slice and all(ends := tuple(map(key_of, (value.start, value.stop, value.step)))):
+        return slice, *ends
+    raise Unsupported(f"an argument is a {type(value).__name__} ({label})")

@@ -1,0 +1,50 @@
+"""The modes and switches of the process that choose a call's code or kernels."""
+
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch import Tensor
+
+from compilefast.errors import Unsupported
+from compilefast.torch_internals import function_modes, has_global_hooks, is_being_traced, kernel_switches
+
+
+def require_plain_inference(tensors: Iterable[Tensor]) -> None:
+    """Refuse a call from which more is expected than its result."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise Unsupported("gradients are needed (call it under torch.no_grad())")
+    if has_global_hooks():
+        raise Unsupported("a global forward hook is registered")
+    if is_being_traced():
+        raise Unsupported("the call is being traced or transformed")
+    for mode in function_modes():
+        if not isinstance(mode, torch.device):
+            raise Unsupported(f"a torch function mode is active ({type(mode).__qualname__})")
+
+
+def switches() -> tuple[tuple[str, Hashable], ...]:
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    named = {
+        "autocast": tuple(
+            torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in ("cuda", "cpu")
+        ),
+        "the default dtype": torch.get_default_dtype(),
+        "the default device": tuple(mode for mode in function_modes() if isinstance(mode, torch.device)),
+        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "TF32": (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
+        "allow_fp16_accumulation": cuda.matmul.allow_fp16_accumulation,
+        "the choice of attention kernels": (
+            cuda.cudnn_sdp_enabled(),
+            cuda.flash_sdp_enabled(),
+            cuda.mem_efficient_sdp_enabled(),
+            cuda.math_sdp_enabled(),
+            cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        ),
+        "cuDNN's settings": (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+    }
+    return *named.items(), *kernel_switches().items()
+
+
+def modes() -> Hashable:
+    """All that a call has to leave as it found it."""
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), switches()

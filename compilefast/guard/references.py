@@ -1,0 +1,115 @@
+"""A quick check that many objects still refer to the same things.
+
+A UNet with a LoRA is thousands of modules, and the check has to be shorter than a denoising step.
+Most of it is dicts, which are read only after a write. The garbage collector's own traversal lists
+the contents of the rest without an iterator for each.
+"""
+
+import functools
+import gc
+import operator
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import chain, compress
+from types import MappingProxyType
+from typing import Any
+
+from compilefast.guard import interpreter, plain
+
+_BORDER = (object(),)  # shows an item that moves from one holder to the next
+# Listing and releasing each touch every item, so a batch has to stay in the cache.
+_HOLDERS_PER_BATCH = 256
+
+
+@functools.cache
+def _shortcuts() -> Any:
+    return interpreter if interpreter.is_known() else plain
+
+
+def rounded(number: float) -> str:
+    """diffusers undoes a call's LoRA scale by dividing, which leaves noise in the last digits."""
+    return f"{number:.12e}"
+
+
+class Identities:
+    """A sequence of objects. `==` on those would compare values."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._items = tuple(items)  # kept, so that no other object can take their addresses
+        self._addresses = _shortcuts().Addresses(self._items).value
+
+    def are_still(self, items: Iterable[Any]) -> bool:
+        """Whether these are the very same objects. A float may have given way to an equal one."""
+        now = Identities(items)
+        if now._addresses == self._addresses:
+            return True
+        if len(now._items) != len(self._items):
+            return False
+        pairs = zip(self._items, now._items, strict=True)
+        for old, new in compress(pairs, map(operator.is_not, self._items, now._items)):
+            if not (type(old) is type(new) is float and rounded(old) == rounded(new)):
+                return False
+        self._items, self._addresses = now._items, now._addresses
+        return True
+
+
+class References:
+    """Of a container it watches the contents, and of another object the class and the attribute dict."""
+
+    def __init__(self, holders: list[Any]) -> None:
+        dicts, others = [], []
+        for holder in holders:
+            kind = type(holder)
+            if kind is MappingProxyType:
+                dicts += gc.get_referents(holder)
+            elif (kind is dict or kind is OrderedDict) and not _write_may_be_missed(holder):
+                dicts.append(holder)
+            else:
+                others.append(holder)
+        self._writes = _shortcuts().DictWrites(dicts)
+        self._checked_at = self._writes.stamp()
+        self._dicts, self._others = _Contents(dicts), _Contents(others)
+
+    def are_unchanged(self) -> bool:
+        stamp = self._writes.stamp()
+        if stamp != self._checked_at:
+            if not self._dicts.are_unchanged():
+                return False
+            self._checked_at = stamp
+        return self._others.are_unchanged()
+
+
+def _write_may_be_missed(holder: dict[Any, Any]) -> bool:
+    """`update` fills an empty dict without being counted, and an OrderedDict's order is kept elsewhere."""
+    return bool(holder) if type(holder) is OrderedDict else not holder
+
+
+class _Contents:
+    def __init__(self, holders: list[Any]) -> None:
+        # Most are empty tables, which a glance at their length settles.
+        self._empty: list[Any] = []
+        filled: list[Any] = []
+        for holder in holders:
+            is_empty = type(holder) in (dict, OrderedDict, list, set) and not holder
+            (self._empty if is_empty else filled).append(holder)
+        starts = range(0, len(filled), _HOLDERS_PER_BATCH)
+        self._batches = [_Batch(filled[start : start + _HOLDERS_PER_BATCH]) for start in starts]
+
+    def are_unchanged(self) -> bool:
+        return not any(self._empty) and all(map(_Batch.is_unchanged, self._batches))
+
+
+class _Batch:
+    def __init__(self, holders: list[Any]) -> None:
+        self._with_borders = [_BORDER] * (2 * len(holders))
+        self._with_borders[::2] = holders
+        self._dicts = [holder for holder in holders if isinstance(holder, dict)]
+        self._contents = Identities(self._list())
+
+    def is_unchanged(self) -> bool:
+        return self._contents.are_still(self._list())
+
+    def _list(self) -> list[Any]:
+        contents = gc.get_referents(*self._with_borders)
+        contents += chain.from_iterable(self._dicts)  # the traversal passes over keys that are strings
+        return contents

@@ -1,0 +1,79 @@
+"""Everything about a module that a recording depends on, and a quick check that none of it changed.
+
+The check compares identities and addresses in bulk. Only when it fails is the module walked
+again, and a state that was seen before (a LoRA switched back, say) then finds its program.
+"""
+
+import hashlib
+import operator
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+from compilefast.guard.references import Identities, References
+from compilefast.guard.values import Held, key_of
+from compilefast.guard.walk import Walk
+from compilefast.runtime.weights import Weights
+from compilefast.torch_internals import MODULE_HOOKS
+
+
+class Snapshot:
+    def __init__(
+        self,
+        module: nn.Module,
+        why_unsupported: Callable[[nn.Module], str | None] = lambda _: None,
+        ignored: tuple[str, ...] = (),  # names of attributes
+    ) -> None:
+        walk = Walk(module, why_unsupported, ignored)
+        self.refusal = walk.refusal  # what rules a recording out, whatever a call would run
+        self.rows, self.tensor_rows = walk.rows, walk.tensor_rows
+        self.has_custom_code = walk.has_custom_code
+        # Equal for two states that record the same graph, whatever their weights' values.
+        digest = hashlib.blake2b(repr([(row.names, row.values) for row in walk.rows]).encode()).digest()
+        self.structure = Structure(digest, Held(*walk.held))
+        self.weights = Weights(walk.tensors)
+        self.classes = frozenset(walk.classes)
+        # The root has to stay free to die, so it is asked at each check.
+        self._references = References([holder for holder in walk.holders if holder is not module])
+        self._root = Identities(_contents_of(module))
+        self._arrays, self._array_keys = walk.arrays, list(map(key_of, walk.arrays))
+        self._hooks, self._hook_counts = walk.hooks, list(map(len, walk.hooks))
+
+    def still_holds(self, module: nn.Module) -> bool:
+        return (
+            self.has_same_objects(module) and self.weights.are_in_place() and self.weights.have_their_form()
+        )
+
+    def has_same_objects(self, module: nn.Module) -> bool:
+        return (
+            self._references.are_unchanged()
+            and self._root.are_still(_contents_of(module))
+            and list(map(key_of, self._arrays)) == self._array_keys
+        )
+
+    def no_hook_was_added(self) -> bool:
+        return list(map(len, self._hooks)) == self._hook_counts
+
+
+class Structure(bytes):
+    """A digest, which keeps alive the objects whose addresses went into it."""
+
+    held: Held
+
+    def __new__(cls, digest: bytes, held: Held) -> "Structure":
+        structure = super().__new__(cls, digest)
+        structure.held = held
+        return structure
+
+
+def outline(module: nn.Module) -> int:
+    """Most likely the same only while no layer's attributes or hooks change. It keeps nothing alive."""
+    tables = operator.itemgetter(*MODULE_HOOKS)
+    dicts = (table for layer in module.modules() for table in (vars(layer), *tables(vars(layer))))
+    return hash(tuple(map(id, chain.from_iterable(table.values() for table in dicts))))
+
+
+def _contents_of(module: nn.Module) -> tuple[Any, ...]:
+    return type(module), *vars(module).values()

@@ -1,0 +1,1 @@
+"""Attention, with the split into heads."""

@@ -1,0 +1,170 @@
+"""y = softmax(scale * q k^T) v for each head, over the same tokens: q, k and v are [B, L, H*D]."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compilefast.ops import dispatch, trials
+from compilefast.ops.attention.self_attention_kernel import self_attention_kernel
+from compilefast.ops.operands import as_rows, as_tma_operand, cdiv
+from compilefast.ops.primitives import await_inputs, vector_block
+from compilefast.ops.toolchain import GluonDescriptor, gl, jit, tl
+
+HEAD_SIZES = (40, 64)
+BLOCK_QUERIES = 64
+BLOCK_KEYS = 128
+STAGES = 4
+VERDICTS = 256  # The programs that compare a batch's halves.
+BLOCK_VECTORS = 512
+
+
+def choose_pieces(heads: int, tokens: int, multiprocessors: int) -> int:
+    """Pieces of three blocks are the cheapest by the block. A last wave is filled by cutting smaller ones."""
+    blocks = cdiv(tokens, BLOCK_QUERIES)
+    waves = cdiv(heads * cdiv(blocks, 3), multiprocessors)
+    return min(waves * multiprocessors, heads * blocks)
+
+
+def library_is_faster(heads: int, tokens: int, head_size: int, multiprocessors: int) -> bool:
+    """cuDNN's tiles of 128 queries take three quarters of a piece's time, and may fit the waves better.
+
+    That decides only on long rows that those tiles divide.
+    """
+    if head_size != 64 or tokens < 4096 or tokens % 128:
+        return False
+    ours, theirs = (cdiv(heads * cdiv(tokens, rows), multiprocessors) for rows in (3 * BLOCK_QUERIES, 128))
+    return 3 * theirs < 4 * ours
+
+
+@jit
+def _differs(
+    x: tl.tensor, stride: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor
+) -> tl.tensor:  # fmt: skip
+    addresses = x + (row * stride + column) * 8 + tl.arange(0, 8)[None, :]
+    first, second = (
+        tl.load(addresses, row < rows, 0.0),
+        tl.load(addresses + rows * stride * 8, row < rows, 0.0),
+    )
+    return first.to(tl.uint16, bitcast=True) ^ second.to(tl.uint16, bitcast=True)
+
+
+@jit
+def _compare_halves_kernel(
+    q: tl.tensor, q_stride: tl.int64, k: tl.tensor, k_stride: tl.int64, v: tl.tensor, v_stride: tl.int64,
+    differences: tl.tensor, rows: tl.int64, row_vectors: tl.int32, blocks: tl.int32,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each program writes 0 if its share of the first `rows` has the same bits as that of the next `rows`."""
+    bits = tl.zeros((BLOCK, 8), tl.uint16)
+    await_inputs(PDL)
+    for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
+        row, column = vector_block(tl.cast(block, tl.int32), row_vectors, BLOCK)
+        bits |= _differs(q, q_stride, row, column, rows)
+        bits |= _differs(k, k_stride, row, column, rows)
+        bits |= _differs(v, v_stride, row, column, rows)
+    tl.store(differences + tl.program_id(0), tl.max(bits).to(tl.float32))
+
+
+def self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
+    if _fits(q, k, v, heads, scale):
+        images, tokens, width = q.shape
+        multiprocessors = dispatch.card(q.device).multiprocessors
+        loses = library_is_faster(images * heads, tokens, width // heads, multiprocessors)
+        if not loses or dispatch.is_precompiling():
+            return _launch(q, k, v, heads, scale, None)
+    return self_attention_reference(q, k, v, heads, scale)
+
+
+def guided_self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
+    """`self_attention`, with half the work when the GPU finds that the halves of the batch are equal."""
+    if not _fits(q, k, v, heads, scale):
+        return self_attention_reference(q, k, v, heads, scale)
+    has_halves = len(q) % 2 == 0 or dispatch.is_precompiling()
+    return _launch(q, k, v, heads, scale, _compare_halves(q, k, v) if has_halves else None)
+
+
+def self_attention_reference(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
+    # cuDNN's attention can return NaN for rows that are not aligned.
+    q, k, v = (as_tma_operand(tensor).unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(2).contiguous()
+
+
+def _compare_halves(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A vector that is all zeros if, and only if, the halves of each have the same bits."""
+    images, tokens, width = q.shape
+    rows, row_vectors = images // 2 * tokens, width // 8
+    differences = q.new_empty(VERDICTS, dtype=torch.float32)
+    dispatch.launch(
+        _compare_halves_kernel, (VERDICTS,), q.device,
+        *as_rows(q, 8, q), *as_rows(k, 8, q), *as_rows(v, 8, q),
+        differences, rows, row_vectors, cdiv(rows * row_vectors, BLOCK_VECTORS),
+        BLOCK=BLOCK_VECTORS, num_warps=8,
+    )  # fmt: skip
+    return differences
+
+
+def _fits(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> bool:
+    return (
+        dispatch.runs_kernel(q, (k, q.shape), (v, q.shape))
+        and q.element_size() == 2
+        and q.ndim == 3
+        and q.shape[2] / heads in HEAD_SIZES
+        and 2**-90 < scale < 2**90  # The peak is taken before the scale, and `_scaling` must fit fp32.
+        and trials.admits(dispatch.GluonKernel.SELF_ATTENTION, q.device, trial, q.dtype, q.shape[2] // heads)
+    )
+
+
+def trial(device: torch.device, dtype: torch.dtype, head_size: int) -> Iterator[trials.Outcome]:
+    """Enough keys to go round the slots, a last block that is not full, and then one half for both."""
+    heads, scale = 2, head_size**-0.5
+    operands = [x.to(dtype) for x in trials.random_operands(*[(2, 650, heads * head_size)] * 3)]
+    q, k, v = (x.double() for x in operands)
+    expected = self_attention_reference(q, k, v, heads, scale)
+    q, k, v = (x.to(device) for x in operands)
+    no_differences = q.new_zeros(VERDICTS, dtype=torch.float32)
+    for differences, images in ((None, [0, 1]), (no_differences, [0, 0])):
+        found = _launch(q, k, v, heads, scale, differences, trials.MULTIPROCESSORS)
+        yield trials.Outcome(found, expected[images])
+
+
+def _scaling(scale: float) -> tuple[float, float, float]:
+    """The scores' factor, the limit on a row's highest score, and the factor for rows beyond that limit.
+
+    A key's odds are 2^(score * factor - peak), in one multiply-add. The peak is a rounded product, so the
+    best key's odds are not 1, but 2 to the rounding error. Below a peak of 2^28 that is within 2^-8 to 2^8,
+    which 16 bits hold. Beyond it the next power of two serves as the factor, and makes the peak exact.
+    That changes no result: there, any lower fp32 score has odds below 2^-16 by either factor.
+    """
+    factor = scale * math.log2(math.e)
+    return factor, 2**28 / factor, 2.0 ** math.ceil(math.log2(factor))
+
+
+def _by_heads(x: Tensor, heads: int, rows: int) -> GluonDescriptor:
+    x = as_tma_operand(x).unflatten(-1, (heads, -1)).transpose(1, 2)
+    layout = gl.NVMMASharedLayout(128, 16, 4)
+    return GluonDescriptor(x, list(x.shape), list(x.stride()), [1, 1, rows, 64], layout)
+
+
+def _launch(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, differences: Tensor | None,
+    multiprocessors: int | None = None,
+) -> Tensor:  # fmt: skip
+    images, tokens, width = q.shape
+    multiprocessors = multiprocessors or dispatch.card(q.device).multiprocessors
+    pieces = choose_pieces(images * heads, tokens, multiprocessors)
+    y = q.new_empty(q.shape)
+    dispatch.launch(
+        self_attention_kernel, (min(pieces, multiprocessors),), q.device,
+        _by_heads(q, heads, BLOCK_QUERIES), _by_heads(k, heads, BLOCK_KEYS), _by_heads(v, heads, BLOCK_KEYS),
+        _by_heads(y, heads, BLOCK_QUERIES), y.view(torch.float32) if differences is None else differences,
+        int(differences is not None), images, heads, tokens, pieces,
+        choose_pieces(images // 2 * heads, tokens, multiprocessors), *_scaling(scale),
+        BLOCK_M=BLOCK_QUERIES, BLOCK_N=BLOCK_KEYS, STAGES=STAGES, NARROW=width == 40 * heads,
+        VERDICTS=VERDICTS, num_warps=4, maxnreg=128,
+    )  # fmt: skip
+    return y

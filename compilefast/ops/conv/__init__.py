@@ -1,0 +1,1 @@
+"""Convolutions, with what is added to their result."""

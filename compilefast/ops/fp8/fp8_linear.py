@@ -1,0 +1,137 @@
+"""Linear layers on e4m3 operands, each given as (values, scales) like the result of `quantize_rows`.
+
+GEGLU's result has a scale for each `GROUP` values of a row, since a tile sees no more of the row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from compilefast.ops import dispatch, fp8, trials
+from compilefast.ops.fp8 import fp8_linear_kernel, matmul
+from compilefast.ops.fp8.fp8_linear_kernel import GROUP
+from compilefast.ops.fp8.matmul import Tiles
+from compilefast.ops.fp8.quantize import quantize_rows_reference
+from compilefast.ops.linear.geglu import geglu_reference
+from compilefast.ops.operands import MAX_TMA_ROWS, cdiv
+
+TILES = (Tiles(128, 32, stages=5, cost=10.2), Tiles(64, 16, stages=7, cost=6.5))
+GEGLU_TILES = (Tiles(2 * GROUP, 0, stages=4),)
+
+
+def fp8_linear(
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    y = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
+    if not _fits(x, y):
+        return y.copy_(_product(x, x_scales, weight, weight_scales, bias))
+    _launch(x, x_scales, weight, weight_scales, bias, y, dtype)
+    return y
+
+
+def fp8_linear_into(
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, stream: Tensor
+) -> Tensor:
+    """As `linear_into`: it overwrites `stream`, which must have no later use."""
+    if not _fits(x, stream) or not stream.is_contiguous() or stream.data_ptr() % 16:
+        return (stream + _product(x, x_scales, weight, weight_scales, None)).to(stream.dtype).contiguous()
+    _launch(x, x_scales, weight, weight_scales, None, stream, stream.dtype, accumulates=True)
+    return stream
+
+
+def fp8_linear_geglu(
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """Returns (values, scales). `dtype` is the model's."""
+    rows, width = x.shape[:-1], len(weight) // 2
+    groups = cdiv(width, GROUP)
+    if not _fits(x, x.new_empty(width, dtype=dtype)):
+        y = geglu_reference(_product(x, x_scales, weight, weight_scales, bias))
+        values, scales = quantize_rows_reference(F.pad(y, (0, -width % GROUP)).unflatten(-1, (groups, GROUP)))
+        return values.flatten(-2)[..., :width].contiguous(), scales
+    y, y_scales = x.new_empty((*rows, width)), x.new_empty((*rows, groups), dtype=torch.float32)
+    _launch(x, x_scales, weight, weight_scales, bias, y, dtype, y_scales)
+    return y, y_scales
+
+
+def why_slow(device: torch.device) -> str | None:
+    """The reason that FP8 would be slower than 16 bits on `device`, if one is known. Launches nothing."""
+    off = dispatch.kernels_off(device)
+    if reason := off.get(dispatch.EVERY_KERNEL):
+        return f"FP8 is only emulated, because {reason}"
+    if reason := off.get(dispatch.GluonKernel.FP8_MATMUL):
+        return f"the fast FP8 matrix product is off, because {reason}"
+    return None
+
+
+def _fits(x: Tensor, like_y: Tensor) -> bool:
+    depth = x.shape[-1]
+    return fp8.runs_kernel(like_y) and depth % fp8.ALIGNMENT == 0 and 0 < x.numel() <= MAX_TMA_ROWS * depth
+
+
+def _launch(
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, y: Tensor,
+    dtype: torch.dtype, y_scales: Tensor | None = None, accumulates: bool = False,
+) -> None:  # fmt: skip
+    operands = x, x_scales, weight, weight_scales, bias
+    gated, grouped = y_scales is not None, x_scales.ndim == x.ndim
+    if trials.admits(dispatch.GluonKernel.FP8_MATMUL, x.device, trial, dtype, gated, grouped):
+        choices, multiprocessors = GEGLU_TILES if gated else TILES, dispatch.card(x.device).multiprocessors
+        matmul.launch(choices, *operands, y, y_scales, accumulates, dtype, multiprocessors)
+    else:
+        fp8_linear_kernel.launch(*operands, y if accumulates else None, y, y_scales)
+
+
+def trial(device: torch.device, dtype: torch.dtype, gated: bool, grouped: bool) -> Iterator[trials.Outcome]:
+    """Every tile, with edges that fill none, and deep enough to go round the slots."""
+    rows, width, depth = 136, 176, 1040
+    outputs = 2 * width if gated else width
+    scales_shape = (rows, cdiv(depth, GROUP)) if grouped else (rows,)
+    x, x_scales, weight, weight_scales, bias, stream = trials.random_operands(
+        (rows, depth), scales_shape, (outputs, depth), (outputs,), (outputs,), (rows, width)
+    )
+    x, weight, bias, stream = x.to(fp8.E4M3), weight.to(fp8.E4M3), bias.to(dtype), stream.to(dtype)
+    x_scales, weight_scales = x_scales.sigmoid(), weight_scales.sigmoid() * 4 * depth**-0.5
+    product = _product(x, x_scales.double(), weight, weight_scales.double(), bias)
+    x, x_scales, weight, weight_scales, bias = (
+        tensor.to(device) for tensor in (x, x_scales, weight, weight_scales, bias)
+    )
+
+    def launched(tiles: Tiles, y: Tensor, y_scales: Tensor | None, accumulates: bool) -> Tensor:
+        operands = x, x_scales, weight, weight_scales, bias
+        matmul.launch([tiles], *operands, y, y_scales, accumulates, dtype, trials.MULTIPROCESSORS)
+        return y
+
+    for tiles in GEGLU_TILES if gated else TILES:
+        if gated:
+            scales = x_scales.new_zeros((rows, cdiv(width, GROUP)))
+            values = launched(tiles, x.new_zeros((rows, width)), scales, False)
+            found = values.float() * scales.repeat_interleave(GROUP, -1)[:, :width]
+            yield trials.Outcome(found, geglu_reference(product), tolerance=0.1)  # e4m3 rounds by up to 1/17
+        else:
+            for accumulates in (False, True):
+                found = launched(tiles, stream.to(device, copy=True), None, accumulates)
+                yield trials.Outcome(found, product + stream if accumulates else product)
+
+
+def _product(
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None
+) -> Tensor:
+    is_grouped = x_scales.ndim == x.ndim
+    scales = x_scales.repeat_interleave(GROUP, -1)[..., : x.shape[-1]] if is_grouped else x_scales[..., None]
+    product = F.linear(x.float() * scales, weight.float() * weight_scales[:, None])
+    return product if bias is None else product + bias

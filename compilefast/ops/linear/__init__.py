@@ -1,0 +1,1 @@
+"""Linear layers' epilogues: GEGLU, bias and residual."""

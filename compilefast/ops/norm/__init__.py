@@ -1,0 +1,1 @@
+"""GroupNorm and LayerNorm, with the adds before them."""

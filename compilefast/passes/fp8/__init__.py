@@ -1,0 +1,1 @@
+"""Rewrites to e4m3, which run only with `precision="fp8"`."""

@@ -1,0 +1,58 @@
+"""conv(GroupNorm(x), W) in e4m3: the norm writes it, and the weights are quantised by output channel.
+
+The norm's unit comes from a bound on its output, so nothing overflows and nothing is calibrated.
+"""
+
+import math
+
+import torch
+from torch.fx import Graph
+
+from compilefast.graph.nodes import (
+    Spec,
+    Stage,
+    arguments,
+    aten,
+    calls_to,
+    emit,
+    emit_outputs,
+    is_only_use,
+    is_static,
+    reshaped,
+    shape,
+    spec,
+    stage,
+)
+from compilefast.ops import fp8
+from compilefast.ops.conv.conv_gemm import Operands, conv_gemm
+from compilefast.ops.fp8.quantize import quantize_rows
+from compilefast.ops.norm.normalize import e4m3_unit, normalize
+from compilefast.passes.fp8.fp8_linear import require_fp8
+
+
+def quantize_convs(graph: Graph) -> int:
+    matches = 0
+    for node in calls_to(graph, conv_gemm):
+        operands = Operands(*arguments(node))
+        x, weight = operands.x, operands.weight
+        if not is_only_use(x, normalize) or stage(x) is not Stage.STEP or shape(x)[-1] % fp8.ALIGNMENT:
+            continue
+        gain, intercept, groups = arguments(x)[4:7]
+        if not is_static(weight, gain, intercept) or x in operands[1:]:
+            continue
+        require_fp8(spec(x))
+        rows, device = shape(weight)[0], spec(x).device
+
+        unit = emit(x, e4m3_unit, gain, intercept, math.prod(shape(x)[1:]) // groups)
+        unit.meta["spec"] = Spec((), torch.float32, device)
+        matrix = reshaped(x, weight, (rows, math.prod(shape(weight)[1:])))
+        specs = Spec(shape(matrix), fp8.E4M3, device), Spec((rows,), torch.float32, device)
+        values, row_scales = emit_outputs(x, specs, quantize_rows, matrix)
+        scales = emit(x, aten.mul.Tensor, row_scales, unit)
+        scales.meta["spec"] = spec(row_scales)
+
+        node.args = tuple(operands._replace(weight=reshaped(x, values, shape(weight)), scales=scales))
+        x.args = (*x.args, unit)
+        x.meta["spec"] = spec(x)._replace(dtype=fp8.E4M3)
+        matches += 1
+    return matches

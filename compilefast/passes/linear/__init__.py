@@ -1,0 +1,1 @@
+"""Rewrites of linear layers and of the adds after them."""

@@ -1,0 +1,1 @@
+"""Rewrites of GroupNorm and LayerNorm."""

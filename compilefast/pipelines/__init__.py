@@ -1,0 +1,1 @@
+"""All that compilefast knows about diffusers and transformers."""

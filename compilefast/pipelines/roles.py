@@ -1,0 +1,127 @@
+"""What the arguments of diffusers' models mean, and the habits of its and transformers' layers."""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compilefast.engines.role import Role
+from compilefast.pipelines.components import Part, diffusers_classes, is_diffusers_own
+
+# One VAE pass covers at most this many pixels, or one image. That fills a GPU, and keeps a large
+# batch under the 2^31 elements at which library kernels fail.
+_PIXELS_PER_VAE_PASS = 2**20
+_XFORMERS_AS_SDPA = {
+    "XFormersAttnProcessor": "AttnProcessor2_0",
+    "IPAdapterXFormersAttnProcessor": "IPAdapterAttnProcessor2_0",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class LibraryRole(Role):
+    # A pipeline leaves an empty registry of hooks after its first image. One with hooks is refused below.
+    bookkeeping: tuple[str, ...] = ("_diffusers_hook",)
+    came_with_pipeline: bool = False
+
+    def why_unsupported(self, layer: nn.Module) -> str | None:
+        attributes = vars(layer)
+        if "_hf_hook" in attributes:
+            return "accelerate moves its weights or inputs (CPU offload or device_map)"
+        if hooks := getattr(attributes.get("_diffusers_hook"), "hooks", None):
+            names = dict.fromkeys(name.partition("---")[0].replace("_", " ") for name in hooks)
+            return f"a diffusers hook is on ({', '.join(names)})"
+        is_sliced = type(attributes.get("processor")).__name__.startswith("SlicedAttn")
+        return "attention slicing is enabled" if is_sliced else None
+
+    def prepare(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
+        """transformers hooks a model's layers when it is first asked for their outputs, as SDXL does."""
+        capturing = sys.modules.get("transformers.utils.output_capturing")
+        if capturing and (kwargs.get("output_hidden_states") or kwargs.get("output_attentions")):
+            towers = [layer for layer in module.modules() if _is_wrapped_in(type(layer).forward, capturing)]
+            if len(towers) == 1:  # of several, only the call itself can tell which it needs
+                capturing.maybe_install_capturing_hooks(towers[0])
+
+    @contextmanager
+    def while_recorded(self, module: nn.Module, classes: Collection[type]) -> Iterator[None]:
+        """xformers' kernels are invisible to a recording, so their processors act as PyTorch's meanwhile."""
+        swapped: dict[Any, type] = {}
+        try:
+            for layer in (
+                module.modules() if any(kind.__name__ in _XFORMERS_AS_SDPA for kind in classes) else ()
+            ):
+                processor = getattr(layer, "processor", None)
+                # Only then do the two compute the same.
+                if is_diffusers_own(processor, *_XFORMERS_AS_SDPA) and _is_plain_attention(layer):
+                    kind = swapped[processor] = type(processor)
+                    processor.__class__ = getattr(inspect.getmodule(kind), _XFORMERS_AS_SDPA[kind.__name__])
+            yield
+        finally:
+            for processor, kind in swapped.items():
+                processor.__class__ = kind
+
+    def passes(self, module: Any, batch: Tensor) -> tuple[Tensor, ...]:
+        if not is_diffusers_own(module, "Encoder", "Decoder") or batch.ndim != 4:
+            return (batch,)
+        scale = 2 ** (len(module.up_blocks) - 1) if hasattr(module, "up_blocks") else 1
+        images = max(1, _PIXELS_PER_VAE_PASS // max(1, batch.shape[-2] * batch.shape[-1] * scale**2))
+        return batch.split(images) if len(batch) > images else (batch,)
+
+    def output_layout(self, caller: FrameType | None) -> torch.memory_format | None:
+        """diffusers' pipelines hand a ControlNet's outputs straight to the UNet, which wants them NHWC."""
+        while self.feeds_unet and caller:
+            module = caller.f_globals.get("__name__", "")
+            if not module.startswith(("torch.", "diffusers.models.")):
+                return torch.channels_last if module.startswith("diffusers.pipelines.") else None
+            caller = caller.f_back
+        return None
+
+
+def _is_wrapped_in(function: Any, source: ModuleType) -> bool:
+    def is_from_source(wrapper: Any) -> bool:
+        return getattr(wrapper, "__globals__", None) is vars(source)
+
+    return is_from_source(inspect.unwrap(function, stop=is_from_source))
+
+
+def _is_plain_attention(layer: Any) -> bool:
+    return bool(layer.scale_qk) and layer.norm_q is None and layer.norm_k is None
+
+
+_CONDITIONING = frozenset(
+    (
+        "encoder_hidden_states",
+        "encoder_attention_mask",
+        "attention_mask",
+        "added_cond_kwargs",
+        "cross_attention_kwargs",
+        "class_labels",
+        "timestep_cond",
+        "controlnet_cond",
+        "conditioning_scale",
+    )
+)
+_RESIDUALS = frozenset(("down_block_additional_residuals", "mid_block_additional_residual"))
+# The models whose loops can be followed. Any other is recorded just the same, with nothing hoisted.
+_LOOP_ROLES = {
+    "UNet2DConditionModel": LibraryRole("timestep", _CONDITIONING, (("timestep", (int, float)),), _RESIDUALS),
+    "UNet2DModel": LibraryRole("timestep", _CONDITIONING, (("timestep", (int,)),)),  # it truncates a float
+    "ControlNetModel": LibraryRole(
+        "timestep",
+        _CONDITIONING,
+        (("timestep", (int, float)), ("conditioning_scale", (int, float))),
+        feeds_unet=True,
+    ),
+}
+
+
+def role_of(part: Part, came_with_pipeline: bool = False) -> LibraryRole:
+    classes = diffusers_classes(part.module)
+    is_vae_half = part.is_vae_half or is_diffusers_own(part.module, "Encoder", "Decoder")
+    role = next((_LOOP_ROLES[name] for name in classes if name in _LOOP_ROLES), LibraryRole())
+    return dataclasses.replace(role, is_vae_half=is_vae_half, came_with_pipeline=came_with_pipeline)

@@ -1,0 +1,105 @@
+"""Calls of the FP8 GEMMs, each with the ops that feed it."""
+
+from unittest import mock
+
+from compilefast.ops import trials
+from compilefast.ops.attention.cross_attention import fp8_cross_attention
+from compilefast.ops.fp8.fp8_linear import fp8_linear, fp8_linear_geglu, fp8_linear_into
+from compilefast.ops.fp8.quantize import quantize_rows
+from compilefast.ops.library import in_e4m3_range
+from compilefast.ops.norm.layer_norm import fp8_layer_norm
+from tests.ops.cases import Call, _attention, _geglu, _skip_layer_norm, _sum, by_name
+
+EPS = 1e-5
+
+
+def _normed_layer(draw, shape, outputs):
+    """x, the norm's gain, offset and pre-bias, and the layer's weight and bias."""
+    depth = shape[-1]
+    return (
+        draw(*shape),
+        draw(depth),
+        draw(depth),
+        draw(depth),
+        draw(outputs, depth, std=depth**-0.5),
+        draw(outputs),
+    )
+
+
+def _normed_product(x, gain, offset, pre_bias, weight, bias):
+    return _sum(_skip_layer_norm(x, gain, offset, EPS, pre_bias)[0] @ weight.T, bias)
+
+
+def fp8_projection_call(draw, shape, width):
+    def op(x, gain, offset, pre_bias, weight, bias):
+        return fp8_linear(
+            *fp8_layer_norm(x, gain, offset, EPS, pre_bias), *quantize_rows(weight), bias, x.dtype
+        )
+
+    return Call(op, _normed_layer(draw, shape, width), _normed_product, "matmul")
+
+
+def fp8_feed_forward_call(draw, shape, width=None):
+    def op(x, gain, offset, pre_bias, first, bias, second):
+        normed = fp8_layer_norm(x, gain, offset, EPS, pre_bias)
+        hidden = fp8_linear_geglu(*normed, *quantize_rows(first), bias, x.dtype)
+        return fp8_linear_into(*hidden, *quantize_rows(second), x.contiguous().clone())
+
+    def formula(x, *rest):
+        return x + _geglu(_normed_product(x, *rest[:-1])) @ rest[-1].T
+
+    width = width or 4 * shape[-1]
+    args = *_normed_layer(draw, shape, 2 * width), draw(shape[-1], width, std=width**-0.5)
+    return Call(op, args, formula, "matmul")
+
+
+def fp8_attention_call(draw, queries, heads, head_size):
+    def op(q, k, v, weight):
+        v, scales = in_e4m3_range(v, queries)
+        values = fp8_cross_attention(q, k, v, heads, head_size**-0.5)
+        return fp8_linear(values, scales, *quantize_rows(weight), None, q.dtype)
+
+    def formula(q, k, v, weight):
+        return _attention(q, k, v, heads, head_size**-0.5) @ weight.T
+
+    width = heads * head_size
+    args = (
+        draw(2, queries, width),
+        draw(2, 77, width),
+        draw(2, 77, width),
+        draw(width, width, std=width**-0.5),
+    )
+    return Call(op, args, formula, "matmul")
+
+
+def fp8_portable_call(draw, shape, width):
+    """The kernel for cards other than Hopper."""
+    call = fp8_feed_forward_call(draw, shape, width)
+
+    def op(*args):
+        with mock.patch.object(trials, "admits", return_value=False):
+            return call.op(*args)
+
+    return call._replace(op=op, kernel="fp8_linear")
+
+
+# On the interpreter's four multiprocessors, these take every tile, and some take several in a row.
+ODD_CASES = by_name(
+    [
+        (fp8_projection_call, (2, 70, 144), {"width": 176}),
+        (fp8_feed_forward_call, (70, 48), {"width": 144}),
+        (fp8_portable_call, (70, 48), {"width": 144}),
+        (fp8_attention_call, 21, {"heads": 2, "head_size": 40}),
+    ]
+)
+
+
+def model_cases(side):
+    table = [(fp8_portable_call, (2, side * side // 4, 640), {"width": 2560})]
+    for width, heads, shrink in [(320, 8, 1), (640, 8, 2), (640, 10, 1), (1280, 20, 2), (1280, 8, 4)]:
+        tokens = (side // shrink) ** 2
+        shape = (2, tokens, width)
+        table.append((fp8_feed_forward_call, shape, {}))
+        table.append((fp8_projection_call, shape, {"width": 3 * width}))
+        table.append((fp8_attention_call, tokens, {"heads": heads, "head_size": width // heads}))
+    return by_name(table)
