@@ -29,6 +29,7 @@ PASSES = (
     _load("linear.merge_lora:merge_lora", loop_only=True),
     # Before packing, which is wasted on projections that run once an image.
     _load("hoist_conditioning:hoist_conditioning", loop_only=True),
+    _load("linear.low_rank:fuse_low_rank"),
     _load("conv.fold_scale:fold_scale"),
     # From here on channels are the last dimension, and a convolution's bias is an add of its own.
     _load("conv.channels_last:move_channels_last"),
@@ -39,10 +40,17 @@ PASSES = (
     _load("conv.upsample_conv:fuse_upsample_conv"),
     _load("linear.geglu:fuse_geglu"),
     _load("linear.geglu_gemm:fuse_geglu_gemm"),
+    _load("linear.gelu_gemm:fuse_gelu_gemm"),
+    _load("linear.swiglu:fuse_swiglu"),
+    _load("linear.joined_linear:split_joined_linears"),
+    _load("attention.norm_rope:fuse_norm_rope"),
     _load("attention.cross_attention:fuse_cross_attention"),
     _load("attention.self_attention:fuse_self_attention"),
     _load("attention.share_halves:share_halves", loop_only=True),
+    _load("attention.library_attention:choose_attention"),
     _load("conv.conv_gemm:lower_conv3x3"),
+    _load("norm.modulated_norm:fuse_modulated_norm"),
+    _load("norm.gated_residual:fuse_gated_residual"),
     # Each add goes to the first that can take it for free: a GEMM, a norm, then a kernel of its own.
     _load("linear.gemm_residual:fuse_gemm_residual", loop_only=True),
     _load("norm.group_norm:fuse_group_norm"),
@@ -52,6 +60,7 @@ PASSES = (
     _load("norm.group_norm_moments:emit_moments"),
     _load("fp8.fp8_conv:quantize_convs", loop_only=True, fp8_only=True),
     _load("fp8.fp8_linear:quantize_linears", loop_only=True, fp8_only=True),
+    _load("fp8.fp8_blocks:quantize_blocks", loop_only=True, fp8_only=True),
 )
 # What `disable` takes. The last three rewrite no graph: they change what happens around it.
 PASS_NAMES = (*(each.name for each in PASSES), "overlap_controlnet", "host_timesteps", "image_conversion")

@@ -15,7 +15,10 @@ from compilefast.ops import fp8
 from compilefast.ops.fp8 import quantize
 from compilefast.passes import PASSES
 from compilefast.passes.conv import upsample_conv, winograd_conv
+from tests.passes.attention import steps as attention_steps
 from tests.passes.helpers import compiled, randn
+from tests.passes.linear import steps as linear_steps
+from tests.passes.norm import steps as norm_steps
 
 SEEDS = range(120)
 
@@ -102,6 +105,7 @@ STEPS = [
     on_tokens(lambda w, x, y: F.linear(x, w.matrix) * F.linear(x, w.other).tanh()),
     on_tokens(lambda w, x, y: F.linear(x, w.other) + F.linear(F.linear(x, w.down), w.up) * 0.5),
     on_tokens(lambda w, x, y: x + w.bias),
+    *map(on_tokens, (*attention_steps.STEPS, *linear_steps.STEPS, *norm_steps.STEPS)),
 ]
 
 

@@ -1,0 +1,5 @@
+from torch.fx import Graph
+
+
+def quantize_blocks(graph: Graph) -> int:
+    return 0

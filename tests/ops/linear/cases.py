@@ -1,0 +1,5 @@
+ODD_CASES = {}
+
+
+def model_cases(side):
+    return {}

@@ -1,0 +1,3 @@
+"""Pieces of transformer blocks for the random programs."""
+
+STEPS = []
