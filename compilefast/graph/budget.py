@@ -17,6 +17,7 @@ class Budget:
     limit: float  # bytes
     spent: int = 0
     refused: int = 0  # what the passes asked for in vain
+    copies: int = 1  # of the graph, each with weights of its own: one block may stand for all that are alike
 
 
 def attach(budget: Budget, graph: Graph) -> None:
@@ -37,7 +38,7 @@ def can_afford(*sources: Node, growth: float = 1) -> bool:
     if budget is None:
         return True
     elements = sum(math.prod(shape(node)) * (growth - _is_derived_for_one_use(node)) for node in sources)
-    cost = round(elements) * spec(sources[0]).dtype.itemsize
+    cost = round(elements) * spec(sources[0]).dtype.itemsize * budget.copies
     if budget.spent + cost > budget.limit:
         budget.refused += cost
         return False
@@ -47,7 +48,8 @@ def can_afford(*sources: Node, growth: float = 1) -> bool:
 
 def refund(derived: Node) -> None:
     """For a derived weight that was paid for, and is not needed after all."""
-    vars(derived.graph)["budget"].spent -= math.prod(shape(derived)) * spec(derived).dtype.itemsize
+    budget: Budget = vars(derived.graph)["budget"]
+    budget.spent -= math.prod(shape(derived)) * spec(derived).dtype.itemsize * budget.copies
 
 
 def _is_stored(node: Node) -> bool:
