@@ -1,1 +1,1 @@
-"""Linear layers' epilogues: GEGLU, bias and residual."""
+"""Linear layers' epilogues: gated activations, bias and residual."""

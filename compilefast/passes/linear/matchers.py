@@ -1,16 +1,34 @@
-"""Read a sum as the terms that the fused ops take: x + bias + other."""
+"""Read a sum as the terms that the fused ops take, such as x + bias + other, or a LoRA's update."""
 
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from compilefast.graph.nodes import arguments, aten, is_call, same_dtype, shape, spec, stage
+from compilefast.graph.nodes import (
+    arguments,
+    aten,
+    is_call,
+    is_only_use,
+    is_plain_linear,
+    same_dtype,
+    shape,
+    spec,
+    stage,
+)
 
 
 class Terms(NamedTuple):
     x: Node  # as large as the sum
     bias: Node | None = None  # one value a channel
     other: Node | None = None
+
+
+class LowRank(NamedTuple):
+    """scale * up(down(x)), where neither call has a bias."""
+
+    down: Node
+    up: Node
+    scale: float
 
 
 def addends(node: Any) -> list[tuple[Node, Node]]:
@@ -53,7 +71,8 @@ def as_two_halves(node: Node) -> tuple[Node, Node] | None:
     if not is_call(node, aten.cat.default):
         return None
     parts, dim = arguments(node)
-    return (parts[0], parts[1]) if len(parts) == 2 and dim == -1 and same_dtype(*parts) else None
+    joins_channels = dim in (-1, len(shape(node)) - 1)
+    return (parts[0], parts[1]) if len(parts) == 2 and joins_channels and same_dtype(*parts) else None
 
 
 def take_bias(node: Node) -> tuple[Node, Node | None]:
@@ -63,3 +82,23 @@ def take_bias(node: Node) -> tuple[Node, Node | None]:
         if (biased := as_biased(user)) and biased.x is node:
             return user, biased.bias
     return node, None
+
+
+def as_low_rank(update: Node, layer: Any) -> LowRank | None:
+    """The parts of `update`, if they are two calls to `layer` that nothing else reads."""
+    scale = 1.0
+    if is_only_use(update, aten.mul.Tensor) and isinstance(update.args[1], int | float):
+        update, scale = arguments(update)
+    if not is_only_use(update, layer) or not is_only_use(down := arguments(update)[0], layer):
+        return None
+    return LowRank(down, update, scale) if arguments(down)[2] is arguments(update)[2] is None else None
+
+
+def is_tanh_gelu(node: Any) -> bool:
+    return is_call(node, aten.gelu.default) and arguments(node)[1] == "tanh"
+
+
+def has_gelu_epilogue(node: Node) -> bool:
+    """Whether `node` is a linear layer with a bias, and only GELU's tanh form reads it."""
+    is_biased = is_plain_linear(node) and arguments(node)[2] is not None
+    return is_biased and len(node.users) == 1 and is_tanh_gelu(next(iter(node.users)))
