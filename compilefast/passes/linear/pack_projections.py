@@ -1,7 +1,8 @@
 """linear(x, A), linear(x, B), ... = slices of linear(x, cat(A, B, ...)).
 
 That is Q, K and V of self-attention, the time projections of all the resnets, and K and V of
-cross-attention where they stay in the step.
+cross-attention where they stay in the step. Packing copies the weights, so it takes only products that
+are too small to fill a GPU by themselves.
 """
 
 from collections import defaultdict
@@ -21,8 +22,12 @@ from compilefast.graph.nodes import (
     shape,
     stage,
 )
+from compilefast.passes.linear.matchers import has_gelu_epilogue
 
 _ALIGNMENT = 8  # elements: the slices' readers want rows that start on 16 bytes
+# A layer is packed up to the first of these widths, and up to the second if an image has few tokens.
+NARROW, WIDEST = 1280, 1536
+MANY_TOKENS = 4096
 
 
 def pack_projections(graph: Graph) -> int:
@@ -33,7 +38,8 @@ def pack_projections(graph: Graph) -> int:
             stage(x) is Stage.STEP
             and is_static(weight, bias)
             and is_plain_linear(node)
-            and shape(node)[-1] % _ALIGNMENT == 0
+            and is_worth_packing(shape(node))
+            and not has_gelu_epilogue(node)
         ):
             groups[x, bias is None].append(node)
     # Each saves launches, which weigh most beside the narrowest weights.
@@ -42,6 +48,11 @@ def pack_projections(graph: Graph) -> int:
     for group in packs:
         _pack(group)
     return len(packs)
+
+
+def is_worth_packing(product: tuple[int, ...]) -> bool:
+    *_, tokens, width = 1, *product
+    return width % _ALIGNMENT == 0 and width <= (WIDEST if tokens < MANY_TOKENS else NARROW)
 
 
 def _pack(group: list[Node]) -> None:
