@@ -1,10 +1,11 @@
-"""x * 1, x / 1, copies and changes of layout = x; and equal calls are one call."""
+"""x * 1, x / 1, copies, changes of layout and cat(split(x)) = x; and equal calls are one call."""
 
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from compilefast.graph.nodes import aten, is_call, replace, spec
+from compilefast.graph.nodes import arguments, aten, calls_to, emit, is_call, replace, spec
+from compilefast.passes.views import as_piece, cast_source
 
 # No-ops whenever shape, dtype and device stay as they were.
 _COPIES = frozenset(
@@ -26,9 +27,13 @@ _COPIES = frozenset(
 
 def simplify(graph: Graph) -> int:
     matches = 0
+    # `type_as` would count as a reader of a tensor that only lends its dtype.
+    for node in calls_to(graph, aten.type_as.default):
+        if source := cast_source(node):
+            replace(node, emit(node, aten.to.dtype, source, spec(node).dtype))
     seen: dict[Any, Node] = {}
     for node in [node for node in graph.nodes if node.op == "call_function"]:
-        equal: Any = node.args[0] if _is_no_op(node) else seen.setdefault(_identity(node), node)
+        equal: Any = node.args[0] if _is_no_op(node) else _rejoined(node) or _first_alike(node, seen)
         if equal is not node:
             replace(node, equal)
             matches += 1
@@ -41,6 +46,25 @@ def _is_no_op(node: Node) -> bool:
     return (by_one or node.target in _COPIES) and isinstance(source, Node) and spec(source) == spec(node)
 
 
-def _identity(node: Node) -> tuple[Any, ...]:
+def _rejoined(node: Node) -> Node | None:
+    """The tensor whose pieces `node` joins, if it has them all and in order."""
+    if not is_call(node, aten.cat.default):
+        return None
+    parts, dim = arguments(node)
+    whole, position = None, 0
+    for part in parts:
+        if not (piece := as_piece(part)):
+            return None
+        whole = whole or piece.whole
+        if piece[:3] != (whole, dim % len(spec(node).shape), position):
+            return None
+        position = piece.stop
+    return whole if whole and spec(whole) == spec(node) else None
+
+
+def _first_alike(node: Node, seen: dict[Any, Node]) -> Node:
     # A node prints as its unique name, and printing tells 1 from 1.0 and True.
-    return node.target, repr(node.args), repr(node.kwargs)
+    identity = node.target, repr(node.args), repr(node.kwargs)
+    if not seen.setdefault(identity, node).users:  # It went with the cat that read it.
+        seen[identity] = node
+    return seen[identity]
