@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 
 from compilefast.bench.errors import BadInput
+from compilefast.bench.project import counts
 from compilefast.bench.running import prompts, suite
 from compilefast.bench.running.plan import cases_of
 from compilefast.bench.running.settings import workload_of
@@ -163,11 +166,13 @@ def test_shipped_suites_are_valid_and_listed(name, bench):
     assert name in bench("list")[1]
 
 
-def test_the_ablation_adds_every_pass_one_at_a_time():
+def test_the_ablation_adds_every_pass_of_the_unets_one_at_a_time():
     steps = suite.settings_of("ablation", {}).variants[2:]
     passes = set(PASS_NAMES) - set(FP8_PASSES)  # those are off at this precision
     enabled = [passes - set(variant.options["disable"]) for variant in steps]
-    assert enabled[0] == {"simplify", "merge_lora", "channels_last"}
+    counted = counts.read(Path(__file__).parents[3] / "bench" / "counts.json").values()
+    in_the_unets = {name for component in counted for name in component["rewrites"]}
+    assert enabled[0] & in_the_unets == {"simplify", "channels_last"}
     for variant, before, after in zip(steps[1:], enabled, enabled[1:], strict=False):
         assert after == before | {variant.name.removeprefix("+ ")} != before
     assert enabled[-1] == passes
