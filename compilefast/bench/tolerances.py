@@ -10,6 +10,8 @@ ALWAYS_ALLOWED = 1e-4
 # The most relative error against fp32 that a denoiser call may have in FP8. e4m3 has seven mantissa bits
 # fewer than fp16, in which eager is off by up to 2.2e-3: so about this much, were every rounding in e4m3.
 FP8_LIMIT = 0.3
+# In bf16 it is also held to this multiple of eager's error, as e4m3 has four mantissa bits fewer.
+FP8_RATIO_IN_BF16 = 16.0
 
 # A loop amplifies rounding by an amount that depends on the model, and that varies by chance from one way of
 # rounding to another. So a finished image may be ten times as far from eager's as eager's is from fp32's.

@@ -26,7 +26,6 @@ class ModelInfo:
     min_steps: int = 1
     width: int | None = None  # where `size` is the height alone
     frames: int = 1
-    calls_a_step: int = 1
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -38,8 +37,8 @@ TRANSFORMERS = {
     "flux-schnell": ModelInfo("FLUX.1-schnell", 1024, 4, 1.2e10, 0.5),
     "sd35-medium": ModelInfo("Stable Diffusion 3.5 Medium", 1024, 28, 2.33e9, 0.5),
     "pixart": ModelInfo("PixArt-Sigma", 1024, 20, 6.95e8, 0.5),
-    "wan": ModelInfo("Wan 2.1 1.3B, 17 frames", 480, 50, 1.55e9, 1.0, width=832, frames=17, calls_a_step=2),
-    "qwen-image": ModelInfo("Qwen-Image", 1024, 50, 2.06e10, 0.7, calls_a_step=2),
+    "wan": ModelInfo("Wan 2.1 1.3B, 17 frames", 480, 50, 1.55e9, 1.0, width=832, frames=17),
+    "qwen-image": ModelInfo("Qwen-Image", 1024, 50, 2.06e10, 0.7),
     "z-image": ModelInfo("Z-Image-Turbo", 1024, 8, 6.24e9, 0.5),
 }
 MODELS = {

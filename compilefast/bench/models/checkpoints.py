@@ -14,7 +14,7 @@ import safetensors
 
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import MIB, read_text
-from compilefast.bench.models.catalog import CIFAR10_CHECKPOINT, MODELS, OWN
+from compilefast.bench.models.catalog import CIFAR10_CHECKPOINT, MODELS, OWN, TRANSFORMERS
 from compilefast.bench.results import Workload
 
 DENOISERS = ("unet", "transformer", "transformer_2")
@@ -103,6 +103,13 @@ def parameters(workload: Workload) -> float:
             loaded += [path for path, variant in files if variant in wanted and path.suffix == ".safetensors"]
     counted = sum(math.prod(shape) for path in loaded for shape in _shapes(path).values())
     return counted or MODELS[workload.model].parameters
+
+
+@functools.cache
+def has_transformer(workload: Workload) -> bool:
+    if workload.model == OWN and workload.checkpoint:
+        return "transformer" in _components(workload.checkpoint)
+    return workload.model in TRANSFORMERS
 
 
 def digest(workload: Workload) -> str:

@@ -7,7 +7,7 @@ from compilefast.bench.reading import summary
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.reading.summary import Rows
 from compilefast.bench.results import OK, Row, Run, Workload
-from compilefast.bench.tolerances import FP8_LIMIT, least_psnr_db
+from compilefast.bench.tolerances import FP8_LIMIT, FP8_RATIO_IN_BF16, least_psnr_db
 from compilefast.bench.variants import EAGER, STOCK
 
 _KERNEL_NAME_CHARACTERS = 100
@@ -107,6 +107,8 @@ def lossy_notes(rows: Iterable[Row]) -> list[str]:
         how = (
             f"a denoiser call is off by up to {worst:.1%} against fp32, where its gate allows {FP8_LIMIT:.0%}"
         )
+        if any(row.workload.dtype == "bf16" for row in own):
+            how += f", and in bf16 at most {FP8_RATIO_IN_BF16:g} times eager's error"
         notes.append(f"{variant} changes the image: {'it is declared lossy' if own[0].lossy else how}.")
     if any(row.psnr_db is not None for row in changing):
         notes.append("A figure in dB is the PSNR of the finished image against eager's.")

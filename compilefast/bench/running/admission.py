@@ -1,7 +1,7 @@
 """Which jobs start next, and how much of the device's memory they are expected to need."""
 
 from compilefast.bench.models import checkpoints
-from compilefast.bench.models.catalog import MODELS, TRANSFORMERS
+from compilefast.bench.models.catalog import MODELS
 from compilefast.bench.results import Workload
 from compilefast.bench.running.jobs import ENDURANCE_REFERENCES, REFERENCES, Job
 from compilefast.bench.variants import COMPILEFAST
@@ -100,7 +100,7 @@ def _held_bytes(job: Job) -> float:
     if job.resident_bytes is not None:
         return job.resident_bytes
     weights, working = _weight_bytes(job.workload), _working_bytes(job.workload)
-    if job.role in REFERENCES and job.workload.model in TRANSFORMERS:
+    if job.role in REFERENCES and checkpoints.has_transformer(job.workload):
         return weights * (1 + UNBLOCKED_SHARE) + working * 4 / _item_bytes(job.workload)
     if job.role in REFERENCES:
         weights *= 1 + (LORAS_SHARE if job.role in ENDURANCE_REFERENCES else 0)

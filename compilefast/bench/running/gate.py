@@ -20,7 +20,7 @@ def why_failed(row: Row) -> str | None:
     if row.denoiser_calls != row.eager_denoiser_calls:
         calls = f"{row.denoiser_calls} denoiser calls, and eager's {row.eager_denoiser_calls}"
         return f"its image took {calls}{advice}"
-    if cause := why_inaccurate(row.accuracy, row.is_fp8):
+    if cause := why_inaccurate(row.accuracy, row.is_fp8, row.workload.dtype == "bf16"):
         return cause
     least = tolerances.least_psnr_db(row)
     if least is not None and (row.psnr_db or 0) < least:
@@ -29,14 +29,15 @@ def why_failed(row: Row) -> str | None:
     return why_wrong(row.serving) if row.serving else None
 
 
-def why_inaccurate(accuracy: dict[str, Errors], is_fp8: bool = False) -> str | None:
+def why_inaccurate(accuracy: dict[str, Errors], is_fp8: bool = False, is_bf16: bool = False) -> str | None:
     for name, errors in accuracy.items():
         error, own = errors.against_fp32, errors.eager_against_fp32
         if error is None:
             return f"the {name} output is missing or not finite"
         if is_fp8 and name.endswith(DENOISERS):
-            if error > tolerances.FP8_LIMIT:
-                return f"the {name} error against fp32 is {error:.2f}, over FP8's {tolerances.FP8_LIMIT}"
+            limit = min(tolerances.FP8_LIMIT, tolerances.FP8_RATIO_IN_BF16 * own if is_bf16 and own else 1)
+            if error > limit:
+                return f"the {name} error against fp32 is {error:.2f}, over FP8's {limit:.2g}"
         elif own is None:
             return f"eager's own {name} output is not finite, so there is nothing to judge by"
         elif error > max(tolerances.ALLOWED_RATIO * own, tolerances.ALWAYS_ALLOWED):

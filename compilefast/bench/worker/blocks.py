@@ -1,8 +1,9 @@
 """A transformer's repeated blocks, which stock compiles and the fp32 reference converts one at a time."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 
@@ -15,20 +16,21 @@ def repeated_blocks(transformer: nn.Module) -> list[nn.Module]:
 
 def convert_to_fp32(transformer: nn.Module) -> None:
     """A block is in fp32 only while it runs, since the largest models would not fit a card."""
-    narrow: dict[nn.Parameter, torch.Tensor] = {}
-
-    def widen(block: nn.Module, *_: Any) -> None:
-        for weight in block.parameters():
-            weight.data = narrow[weight].float()
-
-    def put_back(block: nn.Module, *_: Any) -> None:
-        for weight in block.parameters():
-            weight.data = narrow[weight]
-
+    narrow: set[nn.Parameter] = set()
     for block in repeated_blocks(transformer):
-        narrow |= {weight: weight.data for weight in block.parameters()}
-        block.register_forward_pre_hook(widen)
-        block.register_forward_hook(put_back)
+        narrow.update(block.parameters())
+        # No hook, so that it runs within whatever offloading puts around the block later.
+        block.forward = functools.partial(_widened, block, block.forward)
     for tensor in (*transformer.parameters(), *transformer.buffers()):
         if tensor not in narrow and tensor.is_floating_point():
             tensor.data = tensor.data.float()
+
+
+def _widened(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    narrow = {weight: weight.data for weight in block.parameters()}
+    for weight, data in narrow.items():
+        weight.data = data.float()
+    output = forward(*args, **kwargs)
+    for weight, data in narrow.items():
+        weight.data = data
+    return output

@@ -5,7 +5,7 @@ answers is the code that is timed, and no error is carried from one call into th
 """
 
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -30,13 +30,13 @@ _CONDITIONING_NAMES = ("encoder_hidden_states", "text_embeds", "pooled_projectio
 class Probe:
     """`dtype` is the workload's: inputs are rounded to it for the fp32 reference too."""
 
-    def __init__(self, dtype: torch.dtype, calls_a_step: int = 1, count_flops: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, count_flops: bool = False) -> None:
         self.flops = 0  # of the denoising loops, the calls that were passed over included
         self._dtype = dtype
-        self._calls_a_step = calls_a_step
         self._count_flops = count_flops
         self._outputs: dict[str, list[np.ndarray]] = defaultdict(list)
-        self._calls: dict[str, int] = defaultdict(int)
+        self._steps: Counter[str] = Counter()  # that each model has finished
+        self._calls_in_step: Counter[str] = Counter()  # guidance may take a call of its own
         self._latest: dict[str, tuple[Any, int]] = {}
         self._noise: dict[str, torch.Tensor] = {}
 
@@ -45,6 +45,7 @@ class Probe:
         with ExitStack() as stack:
             for pipe, prefix in zip(pipes, ("", "refiner "), strict=False):
                 stack.enter_context(intercepted(pipe, "encode_prompt", partial(self._encode, prefix)))
+                stack.enter_context(intercepted(pipe.scheduler, "step", self._end_step))
                 for name in ("controlnet", *DENOISERS):
                     stack.enter_context(calls_intercepted(pipe, name, partial(self._denoise, prefix + name)))
             stack.enter_context(intercepted(getattr(pipes[-1], "vae", None), "decode", self._decode))
@@ -58,12 +59,17 @@ class Probe:
         self._keep(f"{prefix}text", embeddings)
         return embeddings
 
+    def _end_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._steps.update(self._calls_in_step.keys())
+        self._calls_in_step.clear()
+        return step(*args, **kwargs)
+
     def _denoise(self, name: str, module: Any, *args: Any, **kwargs: Any) -> Any:
-        call = self._calls[name]
-        self._calls[name] += 1
-        if call < CHECKED_STEPS * self._calls_a_step:
+        step, call = self._steps[name], self._calls_in_step[name]
+        self._calls_in_step[name] += 1
+        if step < CHECKED_STEPS:
             counter = _flop_counter() if self._count_flops else None
-            noise = partial(self._sample_noise, call)
+            noise = partial(self._sample_noise, step)
             args, kwargs = (*map_tensors(noise, args[:1]), *args[1:]), self._conditioned(kwargs, call)
             kwargs |= {key: map_tensors(noise, kwargs[key]) for key in _SAMPLE_NAMES if key in kwargs}
             with counter or nullcontext():
@@ -78,10 +84,10 @@ class Probe:
         self.flops += flops
         return output
 
-    def _sample_noise(self, call: int, sample: torch.Tensor) -> torch.Tensor:
+    def _sample_noise(self, step: int, sample: torch.Tensor) -> torch.Tensor:
         # Guidance gives a batch equal halves, whose work an engine may share. Each case gets a call.
-        is_doubled = call > 0 and len(sample) % 2 == 0 and torch.equal(*sample.chunk(2))
-        return self._shared_noise(sample, f"sample {call}", is_doubled)
+        is_doubled = step > 0 and len(sample) % 2 == 0 and torch.equal(*sample.chunk(2))
+        return self._shared_noise(sample, f"sample {step}", is_doubled)
 
     def _decode(self, decode: Callable[..., Any], latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         output = decode(self._noise_like(latents, "latents"), *args, **kwargs)
@@ -90,7 +96,7 @@ class Probe:
 
     def _conditioned(self, kwargs: dict[str, Any], call: int) -> dict[str, Any]:
         """Replace the text embeddings, by the same tensors at every step, as in a real loop."""
-        result, side = dict(kwargs), " negative" * (call % self._calls_a_step)
+        result, side = dict(kwargs), " negative" * call
         for key, value in kwargs.items():
             if key in _CONDITIONING_NAMES and torch.is_tensor(value):
                 result[key] = self._shared_noise(value, f"{key} {tuple(value.shape)}{side}")

@@ -19,7 +19,7 @@ import torch
 from compilefast.api import component_reports
 from compilefast.bench import models
 from compilefast.bench.errors import BadInput
-from compilefast.bench.models.catalog import DTYPES, MODELS, OWN, TRANSFORMERS
+from compilefast.bench.models.catalog import DTYPES, MODELS, OWN
 from compilefast.bench.models.checkpoints import DENOISERS
 from compilefast.bench.models.pipelines import BaseThenRefiner, Wrapped, upcasts_vae
 from compilefast.bench.results import Breakdown, Workload
@@ -91,7 +91,7 @@ class Session:
         """Warm up, then give the outputs that the accuracy gate judges."""
         self._warm_up(0)
         before = self._activity()
-        answer = {"outputs": self._probe().run(self.model, self._kwargs(0)), **self._finished_image()}
+        answer = {"outputs": Probe(self.dtype).run(self.model, self._kwargs(0)), **self._finished_image()}
         activity = self._activity() - before
         # A full collection over what compiling leaves behind takes longer than an image.
         gc.collect()
@@ -151,7 +151,7 @@ class Session:
 
     def reference(self) -> dict[str, Any]:
         """Eager's outputs, and those of the same weights in fp32. This uses the model up."""
-        answer: dict[str, Any] = {"eager": self._probe().run(self.model, self._kwargs(0))}
+        answer: dict[str, Any] = {"eager": Probe(self.dtype).run(self.model, self._kwargs(0))}
         self._release_memory()
         self._reset_peak_memory()
         draws: list[torch.Tensor] = []
@@ -167,7 +167,7 @@ class Session:
         with intercepted(torch, "randn", recorded):
             answer |= self._finished_image() | {"peak_memory_bytes": self._peak_memory()}
         self._convert_to_fp32()
-        probe = self._probe(count_flops=True)
+        probe = Probe(self.dtype, count_flops=True)
         with tf32(False):
             answer |= {"fp32": probe.run(self.model, self._kwargs(0)), "flops": probe.flops}
         # As a yardstick for rounding, TF32 serves as well, and takes a third of the time.
@@ -191,9 +191,6 @@ class Session:
             sample, _, images = timing.time_call(self.model, kwargs, self.device)
         return {"images": pixels_of(images), "denoiser_calls": len(outputs), "steps": sample.unet_calls}
 
-    def _probe(self, count_flops: bool = False) -> Probe:
-        return Probe(self.dtype, MODELS[self.workload.model].calls_a_step, count_flops)
-
     def _convert_to_fp32(self) -> None:
         self._is_in_fp32 = True
         for pipe in models.pipelines_of(self.model):
@@ -201,7 +198,7 @@ class Session:
                 if not isinstance(component, torch.nn.Module):
                     continue
                 self._release_memory()
-                if name == "transformer" and self.workload.model in TRANSFORMERS:
+                if hasattr(pipe, "transformer") and name != "vae":  # its text encoders can be as large
                     blocks.convert_to_fp32(component)
                 else:
                     component.float()

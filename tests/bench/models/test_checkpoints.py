@@ -1,5 +1,6 @@
 """A user's own checkpoint runs, or is refused with the cause before any worker starts."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -14,7 +15,10 @@ import transformers
 from compilefast.bench import models, results
 from compilefast.bench.models import checkpoints
 from compilefast.bench.models.components import build_component, build_tokenizer
+from compilefast.bench.variants import VARIANTS
 from compilefast.bench.worker import recipes
+from compilefast.bench.worker.probe import Probe
+from compilefast.bench.worker.session import Session
 
 pytestmark = pytest.mark.slow  # saving the folders takes seconds
 
@@ -88,6 +92,21 @@ def test_a_folder_chooses_its_model_and_runs(saved, bench, local_workers, folder
     assert (row.workload.model, row.workload.checkpoint, row.status) == (model, folder, "ok")
     assert denoiser in row.accuracy and (row.denoiser_calls, row.psnr_db) == (2, 100)
     assert Path(f"run-1-{model}-eager.png").exists()
+
+
+def test_a_folders_reference_keeps_its_blocks_narrow_and_is_that_of_the_whole_in_fp32(saved):
+    workload = results.Workload("own", 64, 64, 2, dtype="bf16", checkpoint=str(saved / "flux"))
+    assert checkpoints.has_transformer(workload)
+    session = Session(workload, VARIANTS["eager"], "cpu", ["a fox"])
+    session.build()
+    whole = copy.deepcopy(session.model).to(torch.float32)
+    found = session.reference()["fp32"]
+    np.testing.assert_equal(found, Probe(torch.bfloat16).run(whole, session._kwargs(0)))
+    for block in (
+        session.model.transformer.transformer_blocks[0],
+        session.model.text_encoder_2.encoder.block[0],
+    ):
+        assert next(block.parameters()).dtype == torch.bfloat16
 
 
 def test_another_familys_folder_is_gated_too(saved, bench, local_workers):

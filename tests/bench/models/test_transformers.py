@@ -88,7 +88,7 @@ def test_each_tensor_has_the_dtype_that_loading_a_checkpoint_would_give(name, tm
 
 def test_the_gate_sees_a_step_that_is_given_the_other_prompt():
     def outputs():
-        return Probe(torch.float32, calls_a_step=2).run(pipe, models.call_kwargs("wan", tiny=True))
+        return Probe(torch.float32).run(pipe, models.call_kwargs("wan", tiny=True))
 
     def keep_the_first_prompt(_module, args, kwargs):
         seen.append(kwargs["encoder_hidden_states"])

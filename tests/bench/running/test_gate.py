@@ -145,6 +145,16 @@ def test_the_images_limit_follows_eagers_own_distance_from_fp32(eager_db, least_
     assert gate.why_failed(replace(row, psnr_db=least_db - 0.1, **made_up.FP8)) is None
 
 
+@pytest.mark.parametrize(("eagers", "limit"), [(5e-3, 0.08), (0.05, 0.3)])
+def test_fp8s_limit_in_bf16_follows_eagers_error(eagers, limit):
+    def verdict(error):
+        row = made_up.row("mine", 100, accuracy={"transformer": Errors(error, eagers, error)}, **made_up.FP8)
+        return gate.why_failed(replace(row, workload=replace(row.workload, dtype="bf16")))
+
+    assert verdict(limit - 0.01) is None
+    assert f"over FP8's {limit}" in verdict(limit + 0.01)
+
+
 def test_fp8_has_its_own_limit_on_the_denoisers_alone():
     def verdict(name, error):
         return gate.why_inaccurate({name: Errors(error, 2e-3, error)}, is_fp8=True)
