@@ -123,11 +123,13 @@ class Request:
     lora: Count | None = None  # its seed
     scale: Figure = 1.0  # given to `set_adapters`
     call_scale: Figure | None = None  # given to the call
+    tokens: Size | None = None  # of a transformer's prompt, where they are not its usual number
 
     def describe(self) -> str:
         lora = "" if self.lora is None else f", LoRA {self.lora} at {self.scale:g}"
         call = "" if self.call_scale is None else f", call scale {self.call_scale:g}"
-        return f"{self.height}x{self.width}{lora}{call}"
+        tokens = "" if self.tokens is None else f", {self.tokens} tokens"
+        return f"{self.height}x{self.width}{tokens}{lora}{call}"
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,11 @@
 import random
 from itertools import cycle, islice, product
 
+from compilefast.bench.models.catalog import TRANSFORMERS, grain
 from compilefast.bench.results import Request, Workload
 
 FIRST_IMAGE, NEW_SIZE, NEW_LORA, NEW_SCALE, SEEN = "first image", "new size", "LoRA", "scale", "seen"
+NEW_LENGTH = "new length"
 LORA_RANK = 64
 ENDURANCE_REQUESTS, ENDURANCE_SIZES, ENDURANCE_LORAS = 200, 40, 5
 ENDURANCE_STEPS = 2  # the second shows whether work that is reused between steps is right
@@ -16,6 +18,7 @@ STREAM_OPENING = 2  # through the first change of size: the requests in which to
 # sides, for the same reason.
 _STREAM_SIZES = {"a": (8, 8), "b": (9, 7), "c": (6, 10), "d": (10, 8)}
 _STREAM_ORDER = "abbccdabdc"
+_STREAM_TOKENS = (77, 130)  # far enough apart to differ after any padding
 # A block of the endurance test, as (which of four sizes, which of two LoRAs). It returns to sizes that it
 # has seen, and switches the LoRA while the size stays, where a stale graph would fit.
 _BLOCK = ((0, 0), (1, 0), (0, 0), (1, 0), (1, 1), (2, 1), (3, 1), (2, 1), (1, 1), (3, 1))
@@ -24,19 +27,22 @@ ENDURANCE_MULTIPLE = 2 * len(_BLOCK)
 
 
 def stream(workload: Workload) -> list[Request]:
-    """Whole images at changing sizes. Each size comes again, which gives its warm time."""
-    requests = []
+    """Whole images at changing sizes and prompt lengths. Each comes again, which gives its warm time."""
+    requests, size, step = [], (workload.height, workload.width), grain(workload.model)
     for index, letter in enumerate(_STREAM_ORDER):
         down, across = _STREAM_SIZES[letter]
         change = SEEN if letter in _STREAM_ORDER[:index] else NEW_SIZE if index else FIRST_IMAGE
-        requests.append(Request(_eighths(workload.height, down), _eighths(workload.width, across), change))
-    return requests
+        requests.append(Request(_eighths(size[0], down, step), _eighths(size[1], across, step), change))
+    lengths = _STREAM_TOKENS if workload.model in TRANSFORMERS else ()  # CLIP pads every prompt alike
+    return requests + [
+        Request(*size, kind, tokens=tokens) for tokens in lengths for kind in (NEW_LENGTH, SEEN)
+    ]
 
 
 def changes(workload: Workload) -> list[Request]:
-    """Each change is followed by the same request again, warm. The last leaves one LoRA on, at scale 1."""
-    size = workload.height, workload.width
-    odd_size = workload.height + 8, workload.width - 24  # not halved evenly by the UNet, unlike the stream's
+    """Each change is followed by the same request again, warm."""
+    size, step = (workload.height, workload.width), grain(workload.model)
+    odd_size = size[0] + step, size[1] - 3 * step  # not halved evenly by a UNet, unlike the stream's
     steps = [
         (odd_size, NEW_SIZE, None, 1.0, None),
         (size, NEW_LORA, 1, 1.0, None),
@@ -56,8 +62,9 @@ def endurance(workload: Workload, count: int) -> list[Request]:
     """Both halves go through the same sizes, in different orders, so the second needs no more memory."""
     shuffler = random.Random(0)
     blocks = count // ENDURANCE_MULTIPLE
-    possible = list(product(_sides(workload.height), _sides(workload.width)))
-    sizes = shuffler.sample(possible, min(ENDURANCE_SIZES, _BLOCK_SIZES * blocks))
+    step = grain(workload.model)
+    possible = list(product(_sides(workload.height, step), _sides(workload.width, step)))
+    sizes = shuffler.sample(possible, min(ENDURANCE_SIZES, _BLOCK_SIZES * blocks, len(possible)))
     requests = []
     for half in range(2):
         coming = cycle(shuffler.sample(sizes, len(sizes)))
@@ -69,9 +76,9 @@ def endurance(workload: Workload, count: int) -> list[Request]:
     return requests
 
 
-def _eighths(side: int, count: int) -> int:
-    return 8 * round(side * count / 64)
+def _eighths(side: int, count: int, step: int) -> int:
+    return step * round(side * count / 8 / step)
 
 
-def _sides(longest: int) -> range:
-    return range(_eighths(longest, 2), longest + 1, 8)
+def _sides(longest: int, step: int) -> range:
+    return range(_eighths(longest, 2, step), longest + 1, step)

@@ -26,6 +26,7 @@ class ModelInfo:
     min_steps: int = 1
     width: int | None = None  # where `size` is the height alone
     frames: int = 1
+    takes_loras: bool = True
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -36,7 +37,7 @@ TRANSFORMERS = {
     "flux": ModelInfo("FLUX.1-dev", 1024, 28, 1.2e10, 0.5),
     "flux-schnell": ModelInfo("FLUX.1-schnell", 1024, 4, 1.2e10, 0.5),
     "sd35-medium": ModelInfo("Stable Diffusion 3.5 Medium", 1024, 28, 2.33e9, 0.5),
-    "pixart": ModelInfo("PixArt-Sigma", 1024, 20, 6.95e8, 0.5),
+    "pixart": ModelInfo("PixArt-Sigma", 1024, 20, 6.95e8, 0.5, takes_loras=False),
     "wan": ModelInfo("Wan 2.1 1.3B, 17 frames", 480, 50, 1.55e9, 1.0, width=832, frames=17),
     "qwen-image": ModelInfo("Qwen-Image", 1024, 50, 2.06e10, 0.7),
     "z-image": ModelInfo("Z-Image-Turbo", 1024, 8, 6.24e9, 0.5),
@@ -55,6 +56,11 @@ MODELS = {
 
 def size_and_steps(model: str, tiny: bool) -> tuple[tuple[int, int], int]:
     return ((64, 64), 4) if tiny else (MODELS[model].sides, MODELS[model].steps)
+
+
+def grain(model: str) -> int:
+    """Its sides are multiples of this."""
+    return 16 if model in TRANSFORMERS else 8
 
 
 class Usual(NamedTuple):

@@ -124,10 +124,11 @@ def call_kwargs(
     steps: int | None = None,
     batch: int = 1,
     dtype: torch.dtype = torch.float32,
+    tokens: int | None = None,
 ) -> dict[str, Any]:
     """The arguments of one pipeline call. Size and steps default to the model's own.
 
-    The transformers get embeddings in `dtype`, seeded by the prompt.
+    The transformers get embeddings in `dtype`, seeded by the prompt, and `tokens` long if that is given.
     """
     name = choose("model", name, MODELS)
     size, usual_steps = catalog.size_and_steps(name, tiny)
@@ -138,7 +139,7 @@ def call_kwargs(
     height, width = height or size[0], width or size[1]
     kwargs |= {"height": height, "width": width}
     if name in catalog.TRANSFORMERS:
-        return kwargs | transformer_pipelines.call_kwargs(name, prompt, batch, device, dtype, tiny)
+        return kwargs | transformer_pipelines.call_kwargs(name, prompt, batch, device, dtype, tiny, tokens)
     kwargs |= {"prompt": prompt, "num_images_per_prompt": batch}
     if name == "controlnet":
         kwargs["image"] = _edge_map(height, width, seed)

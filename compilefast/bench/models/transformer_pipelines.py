@@ -111,7 +111,13 @@ def _smooth_in_time(transformer: torch.nn.Module) -> None:
 
 
 def call_kwargs(
-    name: str, prompt: str, batch: int, device: torch.device | str, dtype: torch.dtype, tiny: bool
+    name: str,
+    prompt: str,
+    batch: int,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    tiny: bool,
+    tokens: int | None,
 ) -> dict[str, Any]:
     family, generator = FAMILIES[name], torch.Generator().manual_seed(zlib.crc32(ascii(prompt).encode()))
 
@@ -122,13 +128,14 @@ def call_kwargs(
     kwargs = dict(family.call)
     if (frames := MODELS[name].frames) > 1:
         kwargs["num_frames"] = TINY_FRAMES if tiny else frames
-    sides = {"": PROMPT_TOKENS} | ({"negative_": NEGATIVE_TOKENS} if family.has_negative else {})
-    for prefix, tokens in sides.items():
-        length = tokens if family.padded_to is None else TINY_PADDED_TOKENS if tiny else family.padded_to
+    sides = {"": tokens or PROMPT_TOKENS} | ({"negative_": NEGATIVE_TOKENS} if family.has_negative else {})
+    padded_to = family.padded_to and (tokens or (TINY_PADDED_TOKENS if tiny else family.padded_to))
+    for prefix, used in sides.items():
+        length = padded_to or used
         embeddings = seeded(length, width=family.width)
         kwargs[f"{prefix}prompt_embeds"] = list(embeddings) if family.takes_lists else embeddings
         if family.pooled_width:
             kwargs[f"{prefix}pooled_prompt_embeds"] = seeded(width=family.pooled_width)
         if family.mask:
-            kwargs[prefix + family.mask] = (torch.arange(length) < tokens).long().repeat(batch, 1).to(device)
+            kwargs[prefix + family.mask] = (torch.arange(length) < used).long().repeat(batch, 1).to(device)
     return kwargs

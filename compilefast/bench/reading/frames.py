@@ -90,5 +90,5 @@ def _figures(row: Row, rows: summary.Rows) -> dict[str, float]:
             for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high")):
                 figures[f"{prefix}_over_{name}{suffix}"] = getattr(ratio, part, None)
     if row.serving is not None:
-        figures |= {name: target.measure(row) for name, target in serving.TARGETS.items()}
+        figures |= {name: target.measure(row) for name, target in serving.targets_of(row).items()}
     return {name: float("nan") if value is None else value for name, value in figures.items()}

@@ -47,7 +47,7 @@ def regressions_of(base: Row, new: Row) -> Iterator[tuple[str, str]]:
         if now_s > max(FIRST_IMAGE_GROWTH * was_s, was_s + FIRST_IMAGE_SLACK_S):
             yield "first image", f"with {caches} caches it went from {was_s:.1f} to {now_s:.1f} s"
 
-    for target in serving.TARGETS.values():
+    for target in serving.targets_of(new).values():
         if target.is_met(base) and target.is_met(new) is False:
             change = f"from {target.cell(base)} to {target.cell(new)}"
             yield target.name, f"it went {change}; the target is {target.goal}"

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
+from compilefast.bench.models.catalog import TRANSFORMERS
 from compilefast.bench.reading import summary
 from compilefast.bench.reading.ratios import Ratio
 from compilefast.bench.reading.target import Target
 from compilefast.bench.results import OK, Row, Run, Serving, Timed
-from compilefast.bench.traffic import FIRST_IMAGE, LORA_RANK, NEW_LORA, NEW_SCALE, NEW_SIZE, SEEN
+from compilefast.bench.traffic import FIRST_IMAGE, LORA_RANK, NEW_LENGTH, NEW_LORA, NEW_SCALE, NEW_SIZE, SEEN
 
 
 def rows_of(run: Run) -> list[tuple[Row, Serving]]:
@@ -58,15 +59,26 @@ def _fallbacks(row: Row) -> float | None:
     return sum(row.serving.soak_fallbacks.values()) if row.serving and row.serving.soak else None
 
 
-def _stall(after: str, change: str) -> Target[Row]:
-    return Target(f"first image {after}, over a warm one", partial(worst_extra_s, change), 2, "{:+.2f} s")
+def targets_of(row: Row) -> dict[str, Target[Row]]:
+    """By the name of each figure's column in a frame."""
+    is_transformer = row.workload.model in TRANSFORMERS
+    limit = 1.5 if is_transformer else 2
+    return {
+        column: Target(
+            f"first image {after}, over a warm one", partial(worst_extra_s, change), limit, "{:+.2f} s"
+        )
+        for column, (after, change) in _STALLS.items()
+        if is_transformer or change != NEW_LENGTH
+    } | _TARGETS
 
 
-# By the name of each figure's column in a frame.
-TARGETS: dict[str, Target[Row]] = {
-    "new_size_s": _stall("at an unseen size", NEW_SIZE),
-    "new_lora_s": _stall("after switching LoRA", NEW_LORA),
-    "new_scale_s": _stall("after changing a scale", NEW_SCALE),
+_STALLS = {
+    "new_size_s": ("at an unseen size", NEW_SIZE),
+    "new_length_s": ("at an unseen prompt length", NEW_LENGTH),
+    "new_lora_s": ("after switching LoRA", NEW_LORA),
+    "new_scale_s": ("after changing a scale", NEW_SCALE),
+}
+_TARGETS: dict[str, Target[Row]] = {
     "lora_speed_ratio": Target(
         f"it/s with an unfused rank-{LORA_RANK} LoRA, over none",
         lambda row: getattr(lora_speed(row), "value", None),

@@ -3,12 +3,13 @@
 import math
 from itertools import zip_longest
 
+from compilefast.bench.models.catalog import TRANSFORMERS
 from compilefast.bench.reading import serving, summary
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.reading.summary import Rows
 from compilefast.bench.reading.tables import fallback_text, weights_of
 from compilefast.bench.results import OK, Errors, Row, Run, Serving
-from compilefast.bench.traffic import LORA_RANK, NEW_SIZE
+from compilefast.bench.traffic import FIRST_IMAGE, LORA_RANK, SEEN
 
 
 def report(run: Run) -> list[Table]:
@@ -26,10 +27,18 @@ def report(run: Run) -> list[Table]:
 
 
 def target_tables(run: Run) -> list[Table]:
-    """One, or none if no row was to have LoRAs and an endurance test."""
-    tested = [row for row in run.rows if row.endurance_requests]
+    """For the rows that were to have LoRAs and an endurance test: one of UNets, and one of transformers."""
+    groups: dict[bool, list[Row]] = {}
+    for row in run.rows:
+        if row.endurance_requests:
+            groups.setdefault(row.workload.model in TRANSFORMERS, []).append(row)
+    return [_target_table(tested, run) for tested in groups.values()]
+
+
+def _target_table(tested: list[Row], run: Run) -> Table:
     rows = {f"{summary.label_of(row.workload, run)}, {row.variant}": row for row in tested}
-    lines = [[target.name, target.goal, *map(target.cell, tested)] for target in serving.TARGETS.values()]
+    targets = serving.targets_of(tested[0]).values()
+    lines = [[target.name, target.goal, *map(target.cell, tested)] for target in targets]
     notes = ["A LoRA's figures leave out the time that diffusers takes to load and choose it."]
     for label, row in rows.items():
         if requests := [check.request for check in row.serving.soak] if row.serving else []:
@@ -38,7 +47,7 @@ def target_tables(run: Run) -> list[Table]:
         if row.status != OK:
             notes.append(f"{label}: {summary.outcome(row)}")
     title = f"Serving targets on {run.environment.hardware}, {weights_of(tested)}"
-    return [Table(title, ["figure", "target", *rows], lines, notes, text_columns=2)] if rows else []
+    return Table(title, ["figure", "target", *rows], lines, notes, text_columns=2)
 
 
 def stream_table(label: str, rows: Rows) -> Table:
@@ -48,8 +57,9 @@ def stream_table(label: str, rows: Rows) -> Table:
         request = next(timed.request for timed in made if timed)
         seconds = (f"{timed.wall_ms / 1000:.2f}" if timed else "-" for timed in made)
         lines.append([str(index), request.describe(), request.change, *seconds])
-    worst = (serving.worst_extra_s(NEW_SIZE, rows[name], with_changes=False) for name in streams)
-    lines.append(["", "worst new size", "over warm", *(number(extra, "+.2f") for extra in worst)])
+    for change in dict.fromkeys(line[2] for line in lines if line[2] not in (FIRST_IMAGE, SEEN)):
+        worst = (serving.worst_extra_s(change, rows[name], with_changes=False) for name in streams)
+        lines.append(["", f"worst {change}", "over warm", *(number(extra, "+.2f") for extra in worst)])
     notes = [f"{row.variant}: {row.status}" for row in rows.values() if row.status != OK]
     for name, stream in streams.items():
         if shared := [str(index) for index, timed in enumerate(stream, 1) if timed.while_preparing]:

@@ -75,19 +75,15 @@ def _has_its_turn(job: Job, admitted: list[Job]) -> bool:
 
 def memory_needed(jobs: list[Job]) -> float:
     held = {job: PROCESS_BYTES + _held_bytes(job) for job in jobs}
+    for job in jobs:
+        if job.role == "timed" and "changes" in job.quiet_commands:
+            held[job] += (LORAS_SHARE + MERGED_SHARE) * _weight_bytes(job.workload)
     # A cold compile decodes only in its last seconds, so few of them do at the same time.
     compiling = [job for job in jobs if job.role == "cold" and job.compiles_for_minutes]
     for job in sorted(compiling, key=_image_bytes, reverse=True)[DECODES_AT_ONCE:]:
         held[job] -= DECODE_SHARE * _image_bytes(job)
-    # A second pipeline, for the LoRAs, is built only once the untimed jobs have ended.
-    timed = [job for job in jobs if job.role == "timed"]
-    while_timing = sum(held[job] for job in timed) + sum(
-        held[job] + (LORAS_SHARE + MERGED_SHARE) * _weight_bytes(job.workload)
-        for job in timed
-        if "changes" in job.quiet_commands
-    )
     # Timed jobs run one at a time and release what they can, so they share one image's working memory.
-    return max(map(_image_bytes, timed), default=0.0) + max(sum(held.values()), while_timing)
+    return max((_image_bytes(job) for job in jobs if job.role == "timed"), default=0.0) + sum(held.values())
 
 
 def fp32_cap(job: Job) -> float | None:

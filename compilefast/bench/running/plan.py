@@ -9,6 +9,7 @@ from compilefast.bench import results
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import portable
 from compilefast.bench.models import checkpoints
+from compilefast.bench.models.catalog import MODELS
 from compilefast.bench.results import OK, PENDING, SERVING, SKIPPED, Continuation, Row, Run, Serving, Workload
 from compilefast.bench.running.jobs import ENDURANCE_REFERENCES, Job
 from compilefast.bench.running.ledger import Ledger
@@ -41,7 +42,7 @@ def cases_of(settings: Settings, device: str) -> list[Case]:
                 row.memory_limit = variant.memory_limit or entry.get("memory_limit")
                 variant = replace(variant, memory_limit=row.memory_limit)
             if workload.kind == SERVING:
-                variant, row.serving = for_changing_sizes(variant), _serving_for(variant, settings)
+                variant, row.serving = for_changing_sizes(variant), _serving_for(workload, variant, settings)
             definition = {"function": variant.function, "options": variant.options}
             row.definition = json.loads(json.dumps(definition, default=str), parse_constant=str)
             if reason := why_unavailable(variant, device):
@@ -135,14 +136,21 @@ def _awaits_endurance_test(row: Row) -> bool:
     return row.serving is not None and len(row.serving.soak) < row.endurance_requests
 
 
-def _serving_for(variant: Variant, settings: Settings) -> Serving:
+def _serving_for(workload: Workload, variant: Variant, settings: Settings) -> Serving:
     """Eager has nothing that could go stale, and Inductor would compile for minutes at each LoRA.
 
     Nor is there an endurance test for a variant whose images are not meant to be eager's.
     """
     if variant.memory_limit:
-        raise BadInput("memory_limit is not valid for a serving run: a worker holds two pipelines")
-    if variant.startup != "seconds" or variant.is_fp8 or variant.lossy:
+        raise BadInput(
+            "memory_limit is not valid for a serving run: eager's peak is that of one size, with no LoRA"
+        )
+    if (
+        variant.startup != "seconds"
+        or variant.is_fp8
+        or variant.lossy
+        or not MODELS[workload.model].takes_loras
+    ):
         return Serving()
     if importlib.util.find_spec("peft") is None:
         raise BadInput("a serving run loads LoRAs, for which diffusers needs peft: pip install peft")

@@ -17,7 +17,7 @@ from compilefast.bench.running import prompts
 from compilefast.bench.traffic import ENDURANCE_MULTIPLE, ENDURANCE_REQUESTS
 from compilefast.bench.variants import VARIANTS, Variant
 
-SERVING_MODELS = ("sd15", "sd21", "controlnet", "sdxl")
+SERVING_MODELS = ("sd15", "sd21", "controlnet", "sdxl", *TRANSFORMERS)
 MAX_STEPS = 999
 
 Check = Callable[[Any], Any]
@@ -194,8 +194,8 @@ def workload_of(entry: dict[str, Any], device: str) -> Workload:
     tiny = entry.get("tiny", device == "cpu") and not any(trained)
     sides, usual_steps = catalog.size_and_steps(model, tiny or (is_own and device == "cpu"))
     height, width = entry.get("size", sides)
-    if model in TRANSFORMERS and (height % 16 or width % 16):
-        raise BadInput(f"size: {height}x{width} is not valid for {model}; give multiples of 16")
+    if height % (grain := catalog.grain(model)) or width % grain:
+        raise BadInput(f"size: {height}x{width} is not valid for {model}; give multiples of {grain}")
     if model == "cifar10":
         height, width, scheduler = info.size, info.size, "ddim"
     steps = entry.get("steps", usual_steps)

@@ -12,12 +12,13 @@ STRENGTH = 0.5  # the norm of a weight's change, over that of a weight that keep
 
 
 class Loras:
-    """Made before any variant is applied, which might rename the UNet's layers."""
+    """Made before any variant is applied, which might rename the denoiser's layers."""
 
-    def __init__(self, unet: torch.nn.Module, device: str, dtype: torch.dtype) -> None:
+    def __init__(self, pipe: Any, device: str, dtype: torch.dtype) -> None:
+        self._denoiser = "unet" if hasattr(pipe, "unet") else "transformer"
         self._shapes = {
-            name: (layer.out_features, layer.in_features)
-            for name, layer in unet.named_modules()
+            f"{self._denoiser}.{name}": (layer.out_features, layer.in_features)
+            for name, layer in getattr(pipe, self._denoiser).named_modules()
             if name.endswith(TARGETS) and isinstance(layer, torch.nn.Linear)
         }
         self._device = device
@@ -32,23 +33,17 @@ class Loras:
         if not self.differ_from(request):
             return
         if request.lora is None:
-            pipe.disable_lora()
+            pipe.unload_lora_weights()  # even a disabled one costs time
+            self._loaded.clear()
         else:
             name = f"lora{request.lora}"
-            if self._loaded and self._active[0] is None:
-                pipe.enable_lora()
             if request.lora not in self._loaded:
-                weights = self._weights(request.lora, pipe.unet.dtype)
+                weights = self._weights(request.lora, getattr(pipe, self._denoiser).dtype)
                 # Without the option, peft would first fill the new layers with random numbers on the host.
                 pipe.load_lora_weights(weights, name, low_cpu_mem_usage=True)
                 self._loaded.add(request.lora)
             pipe.set_adapters([name], [request.scale])
         self._active = request.lora, request.scale
-
-    def delete_unused(self, pipe: Any) -> None:
-        for seed in self._loaded - {self._active[0]}:
-            pipe.delete_adapters(f"lora{seed}")
-            self._loaded.remove(seed)
 
     def _weights(self, seed: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """Rounded to the workload's dtype first, so that the fp32 reference gets the same values."""
@@ -60,6 +55,6 @@ class Loras:
 
         weights = {}
         for name, (outputs, inputs) in self._shapes.items():
-            weights[f"unet.{name}.lora_A.weight"] = matrix(LORA_RANK, inputs, 1.0)
-            weights[f"unet.{name}.lora_B.weight"] = matrix(outputs, LORA_RANK, STRENGTH)
+            weights[f"{name}.lora_A.weight"] = matrix(LORA_RANK, inputs, 1.0)
+            weights[f"{name}.lora_B.weight"] = matrix(outputs, LORA_RANK, STRENGTH)
         return weights

@@ -30,9 +30,10 @@ _CONDITIONING_NAMES = ("encoder_hidden_states", "text_embeds", "pooled_projectio
 class Probe:
     """`dtype` is the workload's: inputs are rounded to it for the fp32 reference too."""
 
-    def __init__(self, dtype: torch.dtype, count_flops: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, count_flops: bool = False, seed: int = 0) -> None:
         self.flops = 0  # of the denoising loops, the calls that were passed over included
         self._dtype = dtype
+        self._seed = seed
         self._count_flops = count_flops
         self._outputs: dict[str, list[np.ndarray]] = defaultdict(list)
         self._steps: Counter[str] = Counter()  # that each model has finished
@@ -114,7 +115,7 @@ class Probe:
         return self._noise[label]
 
     def _noise_like(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(label.encode()))
+        generator = torch.Generator().manual_seed(zlib.crc32(label.encode(), self._seed))
         return torch.empty_like(tensor).copy_(torch.randn(tensor.shape, generator=generator).to(self._dtype))
 
     def _keep(self, name: str, tensors: Any) -> None:

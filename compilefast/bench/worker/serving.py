@@ -1,33 +1,31 @@
-"""The further commands of a worker whose requests change in size and LoRA."""
+"""The further commands of a worker whose requests change in size, prompt length and LoRA."""
 
+import inspect
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
 
-from compilefast.bench import traffic
+from compilefast.bench import models, traffic
 from compilefast.bench.results import Request, Timed
 from compilefast.bench.worker import timing
 from compilefast.bench.worker.loras import Loras
-from compilefast.bench.worker.patching import calls_intercepted, intercepted
+from compilefast.bench.worker.probe import Probe
 from compilefast.bench.worker.session import Session, tf32
 
-# Whole images would be gigabytes. An odd stride meets every phase of the decoder's upsamplers, and one
-# under 8 gives each size its own shape.
-PIXEL_STRIDE = 5
+KEPT_VALUES = 2**15  # about so many of each output: whole images would be gigabytes
 
 
 class ServingSession(Session):
     _streamed = 1  # `start` makes the stream's first image
-    _with_lora: "ServingSession | None" = None
+    _has_lora_rounds = False
 
     def build(self, memory_cap: float | None = None) -> dict[str, Any]:
         facts = super().build(memory_cap)
-        self._loras = Loras(self.model.unet, self.device, self.dtype)
+        self._loras = Loras(self.model, self.device, self.dtype)
         return facts
 
     def open_stream(self) -> dict[str, Any]:
@@ -40,27 +38,25 @@ class ServingSession(Session):
         return {"timed": timed, "resident_bytes": self._release_memory()}
 
     def changes(self) -> list[Timed]:
-        """On a second pipeline: even a disabled LoRA costs time, so the baseline must never have had one."""
-        other = self._with_lora = ServingSession(self.workload, self.variant, self.device, self.prompts)
-        other.build()
-        other.start()
-        timed = [other._timed(request, seed) for seed, request in enumerate(traffic.changes(self.workload))]
-        other._loras.delete_unused(other.model)  # the rounds are to show the cost of one LoRA
-        self._release_memory()
+        timed = [self._timed(request, seed) for seed, request in enumerate(traffic.changes(self.workload))]
+        self._set_lora(None)
+        self._has_lora_rounds = True
         return timed
 
     def measure(self, round_index: int) -> dict[str, Any]:
         """One image with no LoRA and, after `changes`, one with a LoRA. They take turns to go first."""
-        if self._with_lora is None:
+        if not self._has_lora_rounds:
             return super().measure(round_index)
-        order = [self._with_lora, self] if round_index % 2 else [self, self._with_lora]
-        answers = {session: Session.measure(session, round_index) for session in order}
-        plain, adapted = answers[self], answers[self._with_lora]
+        answers = {}
+        for lora in (1, None) if round_index % 2 else (None, 1):
+            self._set_lora(lora)
+            answers[lora] = super().measure(round_index)
+        plain, adapted = answers[None], answers[1]
         return plain | {
             "lora_sample": adapted["sample"],
             "finite": plain["finite"] and adapted["finite"],
             "short_of_memory": plain["short_of_memory"] or adapted["short_of_memory"],
-            "peak_memory_bytes": None,  # it would be that of two pipelines
+            "peak_memory_bytes": None,  # what the LoRA left behind would count
             **{key: dict(Counter(plain[key]) | Counter(adapted[key])) for key in ("activity", "fallbacks")},
         }
 
@@ -98,6 +94,11 @@ class ServingSession(Session):
             outputs.append(self._outputs(request, seed))
         return {"outputs": outputs, "stale": stale}
 
+    def _set_lora(self, lora: int | None) -> None:
+        self._loras.set_for(Request(self.workload.height, self.workload.width, lora=lora), self.model)
+        self._warm_up(0)
+        self._release_memory()
+
     def _timed(self, request: Request, seed: int) -> Timed:
         begun = time.perf_counter()
         self._loras.set_for(request, self.model)
@@ -107,47 +108,22 @@ class ServingSession(Session):
         return Timed(request, sample.wall_ms, setup_ms, finite)
 
     def _outputs(self, request: Request, seed: int) -> dict[str, np.ndarray]:
-        kept: dict[str, torch.Tensor] = {}
-
-        def model_input(scale: Callable[..., Any], latents: torch.Tensor, timestep: Any) -> torch.Tensor:
-            """After the first step, every run's is the same again, so that no error is carried into it."""
-            if "unet" not in kept:
-                return scale(latents, timestep)
-            noise = self._noise(request, self.requests + seed)
-            return torch.cat([noise] * (len(latents) // len(noise)))
-
-        def denoise(unet: Any, *args: Any, **kwargs: Any) -> Any:
-            """The last step hardly moves the latents, so a fault in it shows only in its own output."""
-            output = unet(*args, **kwargs)
-            kept["unet"] = output[0].clone()
-            return output
-
-        def decode(method: Callable[..., Any], latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            kept["latents"] = latents.clone()
-            return method(latents, *args, **kwargs)
-
         kwargs = self._request_kwargs(request, seed, steps=traffic.ENDURANCE_STEPS)
-        kwargs |= {"latents": self._noise(request, seed), "output_type": "pt"}
-        with (
-            intercepted(self.model.scheduler, "scale_model_input", model_input),
-            calls_intercepted(self.model, "unet", denoise),
-            intercepted(self.model.vae, "decode", decode),
-        ):
-            kept["image"] = self.model(**kwargs).images[..., ::PIXEL_STRIDE, ::PIXEL_STRIDE]
-        return {name: tensor.float().contiguous().cpu().numpy() for name, tensor in kept.items()}
-
-    def _noise(self, request: Request, seed: int) -> torch.Tensor:
-        """Rounded to the workload's dtype, so that the fp32 reference starts from the same values."""
-        unet, factor = self.model.unet, self.model.vae_scale_factor
-        sides = request.height // factor, request.width // factor
-        shape = self.workload.batch, unet.config.in_channels, *sides
-        noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-        return noise.to(self.dtype).to(self.device, unet.dtype)
+        outputs = Probe(self.dtype, seed=seed).run(self.model, kwargs)
+        # A stride that neither 2 nor 3 divides meets every colour, and every phase of the upsamplers.
+        return {
+            name: each[:: len(each) // (6 * KEPT_VALUES) * 6 + 1].copy() for name, each in outputs.items()
+        }
 
     def _request_kwargs(self, request: Request, seed: int, **changes: int) -> dict[str, Any]:
-        kwargs = self._kwargs(seed, height=request.height, width=request.width, **changes)
+        kwargs = self._kwargs(
+            seed, height=request.height, width=request.width, tokens=request.tokens, **changes
+        )
         if request.call_scale is not None:
-            kwargs["cross_attention_kwargs"] = {"scale": request.call_scale}
+            taken = inspect.signature(models.pipelines_of(self.model)[0].__call__).parameters
+            kwargs |= {
+                key: {"scale": request.call_scale} for key in taken if key.endswith("attention_kwargs")
+            }
         return kwargs
 
     def _reserved_bytes(self) -> int:

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from compilefast.bench import results, traffic
+from compilefast.bench.models.catalog import TRANSFORMERS
 from compilefast.bench.results import OUT_OF_MEMORY, Serving
 from compilefast.bench.running import gate, plan, prompts, suite
 from compilefast.bench.running.settings import workload_of
 from compilefast.bench.variants import VARIANTS, Variant
 from compilefast.bench.worker import loras, recipes
 from compilefast.bench.worker.serving import ServingSession
+from compilefast.bench.worker.session import Session
 from tests.bench import local, made_up
 
 pytestmark = pytest.mark.usefixtures("local_workers")
@@ -58,13 +60,60 @@ def test_a_run_measures_every_target_though_a_reference_first_ran_out_of_memory(
     assert [timed.request for timed in fused.serving.changes] == traffic.changes(fused.workload)
     assert [sample.seed for sample in fused.serving.lora_samples] == [1, 2]
     assert (len(fused.serving.soak), fused.serving.soak_fallbacks) == (20, {})
-    assert "merge_lora" not in fused.rewrites, "the baseline of the LoRA rounds had a LoRA"
-    (adapted,) = filter(None, (session._with_lora for session in local_workers.sessions))
-    assert adapted.model.get_active_adapters() == adapted.model.get_list_adapters()["unet"] == ["lora1"]
-    assert adapted._summed("rewrites")["merge_lora"]
+    assert fused.rewrites["merge_lora"]
     asked = local_workers.asked
     assert asked.index("stream") > max(asked.index("endurance"), asked.index("fp32_endurance"))
     assert "requests 20, and this run 40" in bench(*words, "--resume", "--requests", "40")[2]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name == "flux" else pytest.mark.exhaustive)
+        for name in TRANSFORMERS
+    ],
+)
+def test_a_transformer_is_served_at_new_sizes_prompt_lengths_and_loras(model):
+    workload = workload_of({"model": model, "kind": "serving", "steps": 2}, "cpu")
+    session, lengths = session_of(workload, VARIANTS["eager"]), []
+
+    def note_length(_module, args, kwargs):
+        prompt = kwargs["encoder_hidden_states"] if "encoder_hidden_states" in kwargs else args[2]
+        lengths.append(len(prompt[0]))
+
+    with session.model.transformer.register_forward_pre_hook(note_length, with_kwargs=True):
+        assert all(timed.finite for timed in session.stream()["timed"])
+    assert {77, 130} < set(lengths)
+    if TRANSFORMERS[model].takes_loras:
+        outputs = []
+        for request in traffic.changes(workload)[2::2]:
+            session._loras.set_for(request, session.model)
+            outputs.append(session._outputs(request, seed=0)["transformer"].tobytes())
+        assert outputs[0] == outputs[-1] and len(set(outputs)) == 4  # the last has the first one's LoRA
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", ["flux", "qwen-image"])
+def test_a_transformers_run_measures_every_target(bench, model):
+    words = ["--suite", "serving-transformers", "--device", "cpu", "--models", model, "--steps", "2"]
+    code, output, _ = bench(*words, "--dtype", "bf16")
+    assert code == 0 and "unseen prompt length" in output and "not measured" not in output
+
+
+def test_the_rounds_take_turns_between_one_lora_and_none_at_all(monkeypatch):
+    def measure(session, round_index):
+        adapters = session.model.get_list_adapters().get("unet", [])
+        seen.append((adapters, any("lora" in name for name, _ in session.model.unet.named_modules())))
+        return dict.fromkeys(("sample", "finite", "short_of_memory", "activity", "fallbacks"))
+
+    session, seen = session_of(workload_of({"model": "sd15", "steps": 1}, "cpu"), VARIANTS["eager"]), []
+    monkeypatch.setattr(traffic, "changes", lambda _: [results.Request(64, 64, lora=2)])
+    monkeypatch.setattr(Session, "measure", measure)
+    session.changes()
+    for index in range(2):
+        session.measure(index)
+    plain, adapted = ([], False), (["lora1"], True)
+    assert seen == [plain, adapted, adapted, plain]
 
 
 @pytest.mark.slow
@@ -91,7 +140,8 @@ def test_a_stale_size_differs_in_half_precision_too():
     reserved = {"reserved_bytes": [1] * 20}
     assert not any(check.fault for check in gate.endurance_checks(workload, eager | reserved, eager, fp32))
     one_late = {"outputs": [eager["outputs"][0], *eager["outputs"][:-1]]}
-    assert "missing" in gate.endurance_checks(workload, one_late | reserved, eager, fp32)[1].fault
+    late = gate.endurance_checks(workload, one_late | reserved, eager, fp32)[1]
+    assert late.fault and late.accuracy["unet"].against_fp32 is None  # it has another size
 
 
 @pytest.mark.slow
