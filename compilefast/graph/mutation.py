@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
-from compilefast.graph.nodes import Spec, aten
+from compilefast.graph.nodes import Spec, arguments, aten, named_arguments, shape
 
 
 class ViewStep(NamedTuple):
@@ -16,6 +16,15 @@ class ViewStep(NamedTuple):
     kwargs: dict[str, Any]
     part: int | None  # which result, for an op such as `chunk`
     spec: Spec
+
+
+class Assignment(NamedTuple):
+    """`base`, with `value` at these indices of one dimension."""
+
+    base: Node
+    dim: int  # not negative
+    indices: range
+    value: Node
 
 
 @dataclass(slots=True)
@@ -52,4 +61,19 @@ def write_to_copy(op: Any, steps: tuple[ViewStep, ...], strides: tuple[int, ...]
         op(view, *args, **kwargs)
         return copy
 
+    vars(updated)["write"] = op, steps
     return updated
+
+
+def as_assignment(node: Node) -> Assignment | None:
+    """What `node` does, if it is a `write_to_copy` of a tensor into an equal slice of one dimension."""
+    op, steps = getattr(node.target, "write", (None, ()))
+    if op is not aten.copy_.default or any(step.op is not aten.slice.Tensor for step in steps):
+        return None
+    base, value = arguments(node)[:2]
+    sizes = [shape(base), *(step.spec.shape for step in steps)]
+    cuts = [step for step, before in zip(steps, sizes, strict=False) if step.spec.shape != before]
+    if len(cuts) != 1 or not isinstance(value, Node) or shape(value) != sizes[-1]:
+        return None
+    _, dim, *bounds = named_arguments(aten.slice.Tensor, (base, *cuts[0].args), cuts[0].kwargs).values()
+    return Assignment(base, dim % len(sizes[0]), range(sizes[0][dim])[slice(*bounds)], value)

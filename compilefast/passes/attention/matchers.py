@@ -4,9 +4,20 @@ from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
-from compilefast.graph.nodes import arguments, aten, calls_to, is_call, permutation, permuted, reshaped, shape
+from compilefast.graph.nodes import (
+    arguments,
+    aten,
+    calls_to,
+    emit_view,
+    is_call,
+    permutation,
+    permuted,
+    reshaped,
+    shape,
+)
 
-_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
+SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
+RESHAPES = (aten.reshape.default, aten.unflatten.int)
 
 
 def unmasked_attentions(graph: Graph) -> Iterator[tuple[Node, Node, Node, Node, float]]:
@@ -20,7 +31,7 @@ def unmasked_attentions(graph: Graph) -> Iterator[tuple[Node, Node, Node, Node, 
 
 def _before_split(node: Node) -> Node | None:
     """The tensor [batch, tokens, heads * size] that `node` is, split into heads."""
-    if permutation(node) != _SWAP_HEADS_AND_TOKENS or not is_call(node.args[0], aten.reshape.default):
+    if permutation(node) != SWAP_HEADS_AND_TOKENS or not is_call(node.args[0], *RESHAPES):
         return None
     batch, heads, tokens, size = shape(node)
     source = arguments(arguments(node)[0])[0]
@@ -30,4 +41,14 @@ def _before_split(node: Node) -> Node | None:
 def split_like(node: Node, joined: Node) -> Node:
     """`joined`, which is [batch, tokens, heads * size], split into heads as `node` is."""
     batch, heads, tokens, size = shape(node)
-    return permuted(node, reshaped(node, joined, (batch, tokens, heads, size)), _SWAP_HEADS_AND_TOKENS)
+    return permuted(node, reshaped(node, joined, (batch, tokens, heads, size)), SWAP_HEADS_AND_TOKENS)
+
+
+def token_slice(before: Node, x: Node, tokens: range) -> Node:
+    """x[:, tokens]."""
+    batch, count, *rest = shape(x)
+    if len(tokens) == count:
+        return x
+    return emit_view(
+        before, aten.slice.Tensor, x, 1, tokens.start, tokens.stop, shape=(batch, len(tokens), *rest)
+    )

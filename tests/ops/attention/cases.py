@@ -4,6 +4,7 @@ import torch
 
 from compilefast.ops.attention.self_attention import guided_self_attention, self_attention
 from compilefast.ops.attention.wide_attention import wide_attention
+from tests.ops.attention import norm_rope_cases
 from tests.ops.cases import Call, _attention, by_name
 
 
@@ -45,7 +46,7 @@ def wide_attention_call(draw, batch, tokens, width=512, sharpness=1.0):
     return Call(wide_attention, args, lambda q, k, v, scale: _by_query_blocks(q, k, v, 1, scale), "attention")
 
 
-ODD_CASES = by_name(
+ODD_CASES = norm_rope_cases.ODD_CASES | by_name(
     [
         (self_attention_call, 1, {"tokens": 5, "heads": 2, "head_size": 64, "sharpness": 3.0}),
         (self_attention_call, 1, {"tokens": 650, "heads": 1, "head_size": 64, "sharpness": 30.0}),
@@ -70,4 +71,4 @@ def model_cases(side):
         table.append((self_attention_call, 2, options))
         if shrink == 1:
             table += [(guided_attention_call, 2, options | {"differing": operand}) for operand in (None, 2)]
-    return by_name(table)
+    return by_name(table) | norm_rope_cases.model_cases(side)
