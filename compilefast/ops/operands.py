@@ -41,6 +41,22 @@ def as_rows(tensor: Tensor | None, vector: int, stand_in: Tensor) -> tuple[Tenso
     return tensor.clone(memory_format=torch.contiguous_format), width // vector
 
 
+def as_token_rows(
+    tensor: Tensor | None, shape: tuple[int, ...], vector: int
+) -> tuple[Tensor | None, int, int]:
+    """The tensor, broadcast to `shape`, as [images, tokens, channels], with the strides of the first two.
+
+    So neither one stream's part of a joint sequence nor a chunk of a modulation is copied.
+    """
+    if tensor is None:
+        return None, 0, 0
+    steps = (stride for stride, size in zip(tensor.stride()[:-1], tensor.shape, strict=False) if size > 1)
+    if tensor.stride(-1) != 1 or tensor.data_ptr() % 16 or math.gcd(*steps) % vector:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    rows = tensor.expand(shape).reshape(shape[0], -1, shape[-1])
+    return rows, rows.stride(0) // vector, rows.stride(1) // vector
+
+
 def as_dense(tensor: Tensor | None, stand_in: Tensor) -> Tensor:
     return stand_in if tensor is None else tensor.contiguous()
 

@@ -54,21 +54,23 @@ def after_casts(node: Node) -> Node:
 
 
 def as_piece(node: Node) -> Piece | None:
-    """The range of one dimension that `node` is, if it is a slice or one result of a split."""
+    """The range of one dimension that `node` is. `select` and `unbind` go on to drop that dimension."""
     if is_call(node, aten.slice.Tensor):
         whole, dim, start, stop, step = arguments(node)
-        taken = range(shape(whole)[dim])[start:stop]
-        return (
-            Piece(whole, dim % len(shape(whole)), taken.start, taken.start + len(taken))
-            if step == 1
-            else None
-        )
-    if not is_call(node, operator.getitem) or not is_call(node.args[0], *_SPLITS):
-        return None
-    split, index = arguments(node)
-    whole, sizes, dim = arguments(split)
-    if is_call(split, aten.split_with_sizes.default):
-        start = sum(sizes[:index])
+        if step != 1:
+            return None
+        start, size = range(shape(whole)[dim])[start:stop].start, shape(node)[dim]
+    elif is_call(node, aten.select.int):
+        whole, dim, index = arguments(node)
+        start, size = index % shape(whole)[dim], 1
+    elif is_call(node, operator.getitem) and is_call(node.args[0], aten.unbind.int):
+        (whole, dim), start, size = arguments(node.all_input_nodes[0]), arguments(node)[1], 1
+    elif is_call(node, operator.getitem) and is_call(node.args[0], *_SPLITS):
+        split, index = arguments(node)
+        whole, sizes, dim = arguments(split)
+        if is_call(split, aten.chunk.default):
+            sizes = -(-shape(whole)[dim] // sizes)
+        start, size = index * sizes if isinstance(sizes, int) else sum(sizes[:index]), shape(node)[dim]
     else:
-        start = index * (-(-shape(whole)[dim] // sizes) if is_call(split, aten.chunk.default) else sizes)
-    return Piece(whole, dim % len(shape(whole)), start, start + shape(node)[dim])
+        return None
+    return Piece(whole, dim % len(shape(whole)), start, start + size)
