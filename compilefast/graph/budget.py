@@ -5,6 +5,7 @@ best places first.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
@@ -18,6 +19,7 @@ class Budget:
     spent: int = 0
     refused: int = 0  # what the passes asked for in vain
     copies: int = 1  # of the graph, each with weights of its own: one block may stand for all that are alike
+    unquantized: int = 0  # the layers that stay in 16 bits, for want of room for their e4m3 copies
 
 
 def attach(budget: Budget, graph: Graph) -> None:
@@ -39,17 +41,48 @@ def can_afford(*sources: Node, growth: float = 1) -> bool:
         return True
     elements = sum(math.prod(shape(node)) * (growth - _is_derived_for_one_use(node)) for node in sources)
     cost = round(elements) * spec(sources[0]).dtype.itemsize * budget.copies
-    if budget.spent + cost > budget.limit:
-        budget.refused += cost
+    if not _pay(budget, cost):
+        sources[0].meta["refused"] = sources[0].meta.get("refused", 0) + cost
         return False
-    budget.spent += cost
     return True
+
+
+def can_afford_in_e4m3(weights: Sequence[Node]) -> bool:
+    """Pay for these matrices' e4m3 copies and scales, if the budget allows.
+
+    No 16-bit form of them is kept then, so what was paid for one, or asked for in vain, is struck off.
+    """
+    budget: Budget = vars(weights[0].graph)["budget"]
+    if not _pay(budget, e4m3_cost(weights) * budget.copies):
+        budget.unquantized += len(weights) * budget.copies
+        return False
+    budget.refused -= sum(weight.meta.pop("refused", 0) for weight in weights)
+    return True
+
+
+def e4m3_cost(weights: Sequence[Node]) -> int:
+    """Bytes, less those of the derived weights that the copies replace."""
+    cost = 0
+    for weight in weights:
+        outputs, inputs = shape(weight)
+        is_one_layers = len(weight.users) == 1 or all(is_call(user, *_VIEWS) for user in weight.users)
+        replaced = spec(weight).dtype.itemsize if is_one_layers and not _is_stored(weight) else 0
+        cost += outputs * (inputs * (1 - replaced) + _SCALE_BYTES)
+    return cost
 
 
 def refund(derived: Node) -> None:
     """For a derived weight that was paid for, and is not needed after all."""
     budget: Budget = vars(derived.graph)["budget"]
     budget.spent -= math.prod(shape(derived)) * spec(derived).dtype.itemsize * budget.copies
+
+
+def _pay(budget: Budget, cost: int) -> bool:
+    if budget.spent + cost > budget.limit:
+        budget.refused += cost
+        return False
+    budget.spent += cost
+    return True
 
 
 def _is_stored(node: Node) -> bool:
@@ -64,3 +97,4 @@ def _is_derived_for_one_use(node: Node) -> bool:
 
 
 _VIEWS = (aten.permute.default, aten.reshape.default, aten.slice.Tensor)
+_SCALE_BYTES = 4

@@ -12,6 +12,8 @@ from compilefast.locks import ProcessLock
 
 Value = TypeVar("Value")
 
+_WORKING_BYTES = 4 * 2**30
+
 
 class Tenant(Protocol):
     lock: ProcessLock
@@ -24,8 +26,11 @@ class Tenant(Protocol):
 tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
 
 
-def budget_by_rule(weights: Iterable[Tensor], device: torch.device | None) -> float:
+def budget_by_rule(weights: Iterable[Tensor], device: torch.device | None, fp8: bool = False) -> float:
     """A third of what is left beside twice the model: the rest of a pipeline takes about as much again.
+
+    FP8 gains by every byte, so it takes all but half the model again, for the text encoders, and the room
+    in which an image is computed.
 
     Free memory plays no part, so that one seed keeps giving one image on one kind of card.
     """
@@ -34,7 +39,9 @@ def budget_by_rule(weights: Iterable[Tensor], device: torch.device | None) -> fl
     total: float = torch.cuda.get_device_properties(device).total_memory
     if torch.cuda.get_allocator_backend() == "native":
         total *= torch.cuda.get_per_process_memory_fraction(device)
-    return max(0, total - 2 * sum(weight.nbytes for weight in weights)) // 3
+    model = sum(weight.nbytes for weight in weights)
+    usual = max(0, total - 2 * model) // 3
+    return max(usual, total - 1.5 * model - _WORKING_BYTES) if fp8 else usual
 
 
 def can_step_down(device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-"""A transformer block's linear layers, with weights and inputs in e4m3.
+"""A UNet's transformer blocks' linear layers, with weights and inputs in e4m3.
 
 Whatever writes a layer's input also quantises it: the LayerNorm, GEGLU or cross-attention. The stream
 between the layers, attention itself, and the layers around the blocks stay in the model's own dtype. So
@@ -65,18 +65,19 @@ def require_fp8(activation: Spec) -> None:
         raise Unsupported(f"precision='fp8' needs a model in fp16 or bf16, not {activation.dtype}")
 
 
-def _quantized_specs(node: Node, *groups: int) -> tuple[Spec, Spec]:
-    scales = spec(node)._replace(shape=(*shape(node)[:-1], *groups), dtype=torch.float32)
-    return spec(node)._replace(dtype=fp8.E4M3), scales
+def quantized_specs(rows: Spec, *groups: int) -> tuple[Spec, Spec]:
+    return rows._replace(dtype=fp8.E4M3), rows._replace(
+        shape=(*rows.shape[:-1], *groups), dtype=torch.float32
+    )
 
 
 def _quantized_weight(layer: Node) -> list[Node]:
     weight, _ = weight_and_bias(layer)
-    return emit_outputs(layer, _quantized_specs(weight), quantize_rows, weight)
+    return emit_outputs(layer, quantized_specs(spec(weight)), quantize_rows, weight)
 
 
 def _operands(norm: Node, projection: Node) -> list[Any]:
-    normed = emit_outputs(norm, _quantized_specs(norm), fp8_layer_norm, *arguments(norm))
+    normed = emit_outputs(norm, quantized_specs(spec(norm)), fp8_layer_norm, *arguments(norm))
     return [*normed, *_quantized_weight(projection), weight_and_bias(projection)[1], spec(norm).dtype]
 
 
@@ -93,7 +94,7 @@ def _lower_output_layer(layer: Node, values: Node, scales: Node) -> None:
 def _feed_forward(norm: Node, geglu: Node) -> int:
     if not (layer := next_layer(geglu)):
         return 0
-    specs = _quantized_specs(geglu, cdiv(shape(geglu)[-1], GROUP))
+    specs = quantized_specs(spec(geglu), cdiv(shape(geglu)[-1], GROUP))
     _lower_output_layer(layer, *emit_outputs(geglu, specs, fp8_linear_geglu, *_operands(norm, geglu)))
     return 2
 
@@ -105,7 +106,7 @@ def _cross_attention(norm: Node, attention: Node) -> int:
         replace(attention, emit(attention, cross_attention, q, k, v, *options))
         return 1
     # Attention averages the rows of v, so a scale that fits those fits its result.
-    values_spec, scales_spec = _quantized_specs(attention)
+    values_spec, scales_spec = quantized_specs(spec(attention))
     v, scales = emit_outputs(attention, (spec(v), scales_spec), in_e4m3_range, v, shape(attention)[1])
     values = emit(attention, fp8_cross_attention, q, k, v, *options)
     values.meta["spec"] = values_spec

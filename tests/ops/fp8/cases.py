@@ -2,13 +2,18 @@
 
 from unittest import mock
 
+import torch
+
 from compilefast.ops import trials
 from compilefast.ops.attention.cross_attention import fp8_cross_attention
 from compilefast.ops.fp8.fp8_linear import fp8_linear, fp8_linear_geglu, fp8_linear_into
 from compilefast.ops.fp8.quantize import quantize_rows
+from compilefast.ops.fp8.quantize_activated import quantize_activated
 from compilefast.ops.library import in_e4m3_range
 from compilefast.ops.norm.layer_norm import fp8_layer_norm
+from compilefast.ops.norm.modulated_norm import fp8_modulated_norm, fp8_residual_norm
 from tests.ops.cases import Call, _attention, _geglu, _skip_layer_norm, _sum, by_name
+from tests.ops.norm import cases as norm_cases
 
 EPS = 1e-5
 
@@ -83,6 +88,50 @@ def fp8_portable_call(draw, shape, width):
     return call._replace(op=op, kernel="fp8_linear")
 
 
+def _restored(values, scales, dtype):
+    return (values.float() * scales[..., None]).to(dtype)
+
+
+def fp8_residual_norm_call(draw, shape, **options):
+    def op(x, *rest):
+        values, scales, total = fp8_residual_norm(x, *rest)
+        return _restored(values, scales, x.dtype), total
+
+    return norm_cases.residual_norm_call(draw, shape, **options)._replace(op=op)
+
+
+def fp8_modulated_norm_call(draw, shape, **options):
+    def op(x, *rest):
+        return _restored(*fp8_modulated_norm(x, *rest), x.dtype)
+
+    return norm_cases.modulated_norm_call(draw, shape, **options)._replace(op=op)
+
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "silu": lambda x: x * x.sigmoid(),
+    "gelu": lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2,
+    "gelu_tanh": lambda x: x * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2,
+}
+
+
+def fp8_activated_call(draw, shape, activation=None, factor=False, head=0):
+    """x and the factor are parts of one product, and the head is part of a joint sequence."""
+
+    def op(x, *rest):
+        return _restored(*quantize_activated(x, *rest), x.dtype)
+
+    def formula(x, activation, factor, head):
+        y = ACTIVATIONS[activation](x) * (1 if factor is None else factor)
+        return y if head is None else torch.cat([head, y], -1)
+
+    images, tokens, width = shape
+    x, other = draw(images, tokens, 2 * width, std=2.0).chunk(2, -1)
+    x[:, 0, -3] = 2000
+    args = x, activation, other if factor else None, draw(images, tokens + 1, head)[:, 1:] if head else None
+    return Call(op, args, formula, "quantize_activated")
+
+
 # On the interpreter's four multiprocessors, these take every tile, and some take several in a row.
 ODD_CASES = by_name(
     [
@@ -90,6 +139,12 @@ ODD_CASES = by_name(
         (fp8_feed_forward_call, (70, 48), {"width": 144}),
         (fp8_portable_call, (70, 48), {"width": 144}),
         (fp8_attention_call, 21, {"heads": 2, "head_size": 40}),
+        (fp8_residual_norm_call, (2, 5, 144), {"form": "all"}),
+        (fp8_modulated_norm_call, (2, 3, 3072), {"form": "flux", "outliers": True}),
+        (fp8_activated_call, (2, 4, 1104), {"activation": "gelu_tanh", "head": 528}),
+        (fp8_activated_call, (2, 4, 80), {"activation": "silu", "factor": True}),
+        (fp8_activated_call, (1, 4, 48), {"activation": "gelu", "factor": True, "head": 16}),
+        (fp8_activated_call, (3, 4, 3072), {}),
     ]
 )
 
@@ -102,4 +157,17 @@ def model_cases(side):
         table.append((fp8_feed_forward_call, shape, {}))
         table.append((fp8_projection_call, shape, {"width": 3 * width}))
         table.append((fp8_attention_call, tokens, {"heads": heads, "head_size": width // heads}))
+    tokens = (side // 2) ** 2
+    for form, width in [("flux", 3072), ("pixart", 1152), ("wan", 1536), ("z-image", 3840)]:
+        options = {"form": form, "outliers": True}
+        table += [
+            (build, (1, tokens, width), options)
+            for build in (fp8_residual_norm_call, fp8_modulated_norm_call)
+        ]
+    table += [
+        (fp8_activated_call, (1, tokens, 12288), {"activation": "gelu_tanh", "head": 3072}),
+        (fp8_activated_call, (1, tokens, 8960), {"activation": "gelu_tanh"}),
+        (fp8_activated_call, (1, tokens, 10240), {"activation": "silu", "factor": True}),
+        (fp8_activated_call, (2, tokens, 1536), {}),
+    ]
     return by_name(table)
