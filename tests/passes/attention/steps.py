@@ -22,7 +22,15 @@ def joint_attention(w, x, y, norm, rope):
     return F.linear(mixed.transpose(1, 2).flatten(2)[:, w.prompt.shape[1] :], w.other, w.bias).view(x.shape)
 
 
+def masked_attention(w, x, y):
+    """Over the prompt, with a mask that depends on it."""
+    q, context = F.linear(x.flatten(1, 2), w.matrix)[:, None], w.prompt[:, None]
+    mask = (context[..., 0] > -0.5)[:, :, None].expand(-1, -1, q.shape[2], -1)
+    return F.scaled_dot_product_attention(q, context, context, mask).view(x.shape)
+
+
 STEPS = [
+    masked_attention,
     functools.partial(joint_attention, norm=spellings.library_rms, rope=spellings.stacked),
     functools.partial(joint_attention, norm=spellings.written_rms, rope=spellings.assigned),
 ]
