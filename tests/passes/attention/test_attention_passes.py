@@ -1,4 +1,5 @@
 import pytest
+import torch
 import torch.nn.functional as F
 
 from tests.passes.helpers import matches, randn, step_ops
@@ -20,7 +21,7 @@ def attend(w, x, heads=2, **options):
 )
 def test_self_attention(heads, size, op, options):
     weights, inputs = randn((3 * heads * size, 6)), randn((2, 20, 6))
-    ops = step_ops(lambda w, x: attend(w, x, heads, **options), weights, inputs, disable=("share_halves",))
+    ops = step_ops(lambda w, x: attend(w, x, heads, **options), weights, inputs)
     assert ops == {"linear": 1, op: 1}
 
 
@@ -37,17 +38,42 @@ def test_self_attention_near_miss(size, keys, causal, masked):
 
 
 def test_share_halves_takes_the_first_attention_of_each_branch():
-    def function(w, x, other):
-        return attend(w, x + attend(w, x)) * attend(w, other)
+    def function(w, latent, other):
+        x = latent.flatten(1, 2)
+        return attend(w, x + attend(w, x)) * attend(w, other.flatten(1, 2))
 
-    ops = step_ops(function, randn((240, 80)), randn((2, 20, 80), (2, 20, 80)))
+    ops = step_ops(function, randn((240, 80)), randn((2, 4, 5, 80), (2, 4, 5, 80)))
     assert (ops["guided_self_attention"], ops["self_attention"]) == (2, 1)
 
 
 @pytest.mark.parametrize("keys", [77, 154])
 def test_share_halves_leaves_what_has_seen_the_prompt(keys):
-    def function(w, x, prompt):
+    def function(w, latent, prompt):
+        x = attend(w, latent.flatten(1, 2))
         return attend(w, x + attention(x, prompt, prompt, 2))
 
-    ops = step_ops(function, randn((240, 80)), randn((2, 20, 80), (2, keys, 80)))
-    assert "self_attention" in ops and "guided_self_attention" not in ops
+    ops = step_ops(function, randn((240, 80)), randn((2, 4, 5, 80), (2, keys, 80)))
+    assert (ops["guided_self_attention"], ops["self_attention"]) == (1, 1)
+
+
+def test_share_halves_leaves_joint_attention_and_what_is_beside_it():
+    def function(w, latent, prompt):
+        x = latent.flatten(1, 2)
+        return attend(w, torch.cat([x, prompt], 1))[:, :20] + attend(w, x)
+
+    ops = step_ops(function, randn((240, 80)), randn((2, 4, 5, 80), (2, 7, 80)), conditioning=(1,))
+    assert ops["self_attention"] == 2 and "guided_self_attention" not in ops
+
+
+def test_share_halves_leaves_a_block_by_itself():
+    ops = step_ops(attend, randn((240, 80)), randn((2, 20, 80)))
+    assert ops == {"linear": 1, "self_attention": 1}
+
+
+def test_share_halves_looks_past_an_adapter_that_attends_outside_the_step():
+    def function(w, latent, picture):
+        adapted = attend(w, picture)
+        return attention(attend(w, latent.flatten(1, 2)), adapted, adapted, 2)
+
+    inputs = randn((2, 4, 5, 80), (2, 7, 80))
+    assert matches("share_halves", function, randn((240, 80)), inputs, conditioning=(1,)) == 1
