@@ -71,4 +71,5 @@ def model_cases(side):
         table.append((self_attention_call, 2, options))
         if shrink == 1:
             table += [(guided_attention_call, 2, options | {"differing": operand}) for operand in (None, 2)]
+    table.append((self_attention_call, 2, {"tokens": side**2 + 333, "heads": 24, "head_size": 64}))  # SD3.5
     return by_name(table) | norm_rope_cases.model_cases(side)
