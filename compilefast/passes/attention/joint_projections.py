@@ -24,8 +24,8 @@ from compilefast.graph.nodes import (
 )
 from compilefast.ops.attention.joint_projections import linear_of_tokens, linear_to_tokens
 from compilefast.ops.attention.norm_rope import Stream, norm_rope
-from compilefast.passes.attention.matchers import token_slice
-from compilefast.passes.views import Piece, as_piece
+from compilefast.passes.attention.matchers import as_slice, token_slice
+from compilefast.passes.views import Piece
 
 _SECOND_STREAM = len(Stream._fields)
 _V = Stream._fields.index("v")
@@ -35,7 +35,7 @@ def project_in_place(graph: Graph) -> int:
     matches = sum(map(_write_values_in_place, calls_to(graph, norm_rope)))
     for node in calls_to(graph, aten.linear.default):
         x, weight, bias = arguments(node)
-        piece = as_piece(x) if len(shape(x)) == 3 and shape(x)[0] > 1 else None
+        piece = as_slice(x) if len(shape(x)) == 3 and shape(x)[0] > 1 else None
         if piece and piece.dim == 1 and is_plain_linear(node):
             replace(node, emit(node, linear_of_tokens, x, weight, bias))
             matches += 1
@@ -78,7 +78,7 @@ def _write(product: Node, joint: Node | None, tokens: range, count: int) -> Node
 
 
 def _as_columns(node: Node) -> Piece:
-    piece = as_piece(node)
+    piece = as_slice(node)
     return piece if piece and piece.dim == 2 else Piece(node, 2, 0, shape(node)[-1])
 
 
@@ -91,7 +91,7 @@ def _readers(product: Node) -> Iterator[Node]:
     """Those of it, and of its slices of columns."""
     for user in product.users:
         parts = [user] if spec(user) else list(user.users)
-        if parts and all((piece := as_piece(part)) and piece[:2] == (product, 2) for part in parts):
+        if parts and all((piece := as_slice(part)) and piece[:2] == (product, 2) for part in parts):
             yield from (reader for part in parts for reader in part.users)
         else:
             yield user

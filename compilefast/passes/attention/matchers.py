@@ -15,6 +15,7 @@ from compilefast.graph.nodes import (
     reshaped,
     shape,
 )
+from compilefast.passes.views import Piece, as_piece
 
 SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 RESHAPES = (aten.reshape.default, aten.unflatten.int)
@@ -42,6 +43,12 @@ def split_like(node: Node, joined: Node) -> Node:
     """`joined`, which is [batch, tokens, heads * size], split into heads as `node` is."""
     batch, heads, tokens, size = shape(node)
     return permuted(node, reshaped(node, joined, (batch, tokens, heads, size)), SWAP_HEADS_AND_TOKENS)
+
+
+def as_slice(node: Node) -> Piece | None:
+    """`as_piece`, where the dimension stays."""
+    piece = as_piece(node)
+    return piece if piece and len(shape(piece.whole)) == len(shape(node)) else None
 
 
 def token_slice(before: Node, x: Node, tokens: range) -> Node:

@@ -1,6 +1,5 @@
 """RoPE in each of its spellings, read backwards from its result."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +8,7 @@ from torch.fx import Node
 from compilefast.graph.mutation import as_assignment
 from compilefast.graph.nodes import arguments, aten, is_call, same_dtype, shape, spec
 from compilefast.ops.attention.norm_rope import Rotation
-from compilefast.passes.attention.matchers import RESHAPES
+from compilefast.passes.attention.matchers import RESHAPES, as_slice
 from compilefast.passes.views import as_piece, before_widening, cast_source, is_float
 
 
@@ -39,7 +38,7 @@ def as_rope(node: Node) -> tuple[Node, Angles] | None:
     found = parts and _as_whole_rope(cast_source(parts[0]) or parts[0])
     if not parts or not found:
         return None
-    start, rest, last = as_piece(found[0]), as_piece(parts[1]), len(shape(node)) - 1
+    start, rest, last = as_slice(found[0]), as_slice(parts[1]), len(shape(node)) - 1
     if not start or not rest or shape(start.whole) != shape(node) or not same_dtype(*parts):
         return None
     is_split = start[1:] == (last, 0, rest.start) and rest[:2] == (start.whole, last)
@@ -151,7 +150,7 @@ def _as_half(node: Node) -> Half | None:
         return Half(x, "halves", index == 1) if dim == -2 and (x := _regrouped(pairs, 2, -1)) else None
     if every_other := as_every_other(node):
         return Half(before_widening(every_other[0]), "neighbours", every_other[1] == 1)
-    if (piece := as_piece(node)) and piece.dim == len(shape(node)) - 1:
+    if (piece := as_slice(node)) and piece.dim == len(shape(node)) - 1:
         size = shape(node)[-1]
         if shape(piece.whole)[-1] == 2 * size and piece.start in (0, size):
             return Half(before_widening(piece.whole), "halves", piece.start == size)
@@ -171,14 +170,10 @@ def as_every_other(node: Node) -> tuple[Node, int] | None:
 
 def _as_selection(node: Node) -> tuple[Node, int, int] | None:
     """The tensor, a dimension counted from the end, and the index in it."""
-    if is_call(node, operator.getitem) and is_call(node.args[0], aten.unbind.int):
-        unbound, index = arguments(node)
-        x, dim = arguments(unbound)
-    elif is_call(node, aten.select.int):
-        x, dim, index = arguments(node)
-    else:
+    piece = as_piece(node)
+    if not piece or as_slice(node):
         return None
-    return x, dim % len(shape(x)) - len(shape(x)), index % shape(x)[dim]
+    return piece.whole, piece.dim - len(shape(piece.whole)), piece.start
 
 
 def _as_weave(node: Node) -> tuple[Rotation, Node, Node] | None:

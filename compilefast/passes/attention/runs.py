@@ -8,10 +8,10 @@ from torch.fx import Graph, Node
 
 from compilefast.graph.mutation import as_assignment
 from compilefast.graph.nodes import arguments, aten, calls_to, is_call, permutation, shape, spec
-from compilefast.passes.attention.matchers import RESHAPES, SWAP_HEADS_AND_TOKENS
+from compilefast.passes.attention.matchers import RESHAPES, SWAP_HEADS_AND_TOKENS, as_slice
 from compilefast.passes.attention.rotations import Angles, as_rope
 from compilefast.passes.norm.matchers import NORM_ANCHORS, FoundNorm, as_norm
-from compilefast.passes.views import as_piece, cast_source
+from compilefast.passes.views import cast_source
 
 MAX_RUNS = 2
 _MAX_DEPTH = 32  # Well beyond any model's. A join doubles the depth, so the work for an operand is bounded.
@@ -103,7 +103,7 @@ class RunReader:
             source, rows = arguments(node)[0], shape(node)[:2]
             forms = (*rows, self.heads * self.head_size), (*rows, self.heads, self.head_size)
             return self.read(Place(source, False), depth) if shape(source) in forms else []
-        if (piece := as_piece(node)) and piece.dim == place.token_dim:
+        if (piece := as_slice(node)) and piece.dim == place.token_dim:
             return _cut(self.read(place._replace(node=piece.whole), depth), piece.start, piece.stop)
         return []
 

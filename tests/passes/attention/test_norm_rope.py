@@ -200,6 +200,7 @@ NEAR_MISSES = {
     "rounded afterwards": lambda x, cos, sin: stacked(x, cos, sin).half().double(),
     "a norm of two dimensions": lambda x, cos, sin: F.rms_norm(x, x.shape[-2:], None, 1e-3),
     "a join of heads": lambda x, cos, sin: torch.cat([x[:, :, 1:], x[:, :, :1]], 2),
+    "one of a stack": lambda x, cos, sin: torch.stack([x, library_rms(x, None)], 2)[:, :, 1],
     "three runs": lambda x, cos, sin: torch.cat([x[:, 4:], x[:, 2:4], x[:, :2]], 1),
 }
 
