@@ -1,1 +1,1 @@
-"""GroupNorm and LayerNorm, with the adds before them."""
+"""GroupNorm, LayerNorm and RMSNorm, with the adds before them and the modulation after."""

@@ -1,1 +1,1 @@
-"""Rewrites of GroupNorm and LayerNorm."""
+"""Rewrites of norms, their modulation and the residuals before them."""

@@ -4,12 +4,15 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from compilefast.ops import dispatch
 from compilefast.ops.fp8 import fp8_linear, quantize
 from compilefast.ops.fp8.quantize import quantize_rows
+from compilefast.ops.fp8.quantize_activated import quantize_activated
 from compilefast.ops.norm import layer_norm
-from tests.ops.cases import Draw, exact_outputs
+from compilefast.ops.norm.modulated_norm import Norm, fp8_modulated_norm
+from tests.ops.cases import Draw, exact_outputs, relative_error
 from tests.ops.fp8 import cases as fp8_cases
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -70,3 +73,27 @@ def test_attention_with_an_outlier_among_its_values(device):
     v[0, 0, 3] = 2000
     v[1] /= 1000
     assert row_errors(call).max() < 0.1
+
+
+PRODUCERS = {
+    "norm": (
+        lambda x: fp8_modulated_norm(x, x.dtype, *Norm(eps=1e-6)),
+        lambda x: F.rms_norm(x, x.shape[-1:]),
+    ),
+    "gelu": (lambda x: quantize_activated(x, "gelu_tanh"), lambda x: F.gelu(x, approximate="tanh")),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("producer", PRODUCERS)
+@pytest.mark.parametrize(("outlier", "limit"), [(1, 0.045), (3000, 0.045), (10_000, 0.045), (100_000, 0.25)])
+def test_outlier_channels_leave_the_others_their_precision(outlier, limit, producer, device):
+    """The layer ignores those channels, so their size cannot hide what the others have lost.
+
+    Rounding both operands to e4m3 costs 3.8% by itself. Beyond 28,672 to one, values are subnormal.
+    """
+    draw, (quantized, formula) = Draw(device, torch.bfloat16), PRODUCERS[producer]
+    x, weight = draw(1, 24, 3072), draw(64, 3072)
+    x[..., ::1000], weight[:, ::1000] = outlier, 0
+    found = fp8_linear.fp8_linear(*quantized(x), *quantize_rows(weight), None, x.dtype)
+    assert relative_error(found, formula(x.double()) @ weight.double().T) < limit
