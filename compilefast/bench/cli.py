@@ -85,7 +85,7 @@ def _parsers() -> dict[str, argparse.ArgumentParser]:
     add("--threshold", type=positive_number, metavar="PERCENT", help="for times (default: 5)")
     add("--pair", nargs=2, metavar="VARIANT", help="compare one of BASE with another of NEW")
 
-    command("list", "running.suite:list_choices", "show the models, variants and suites")
+    command("list", "running.suite:list_choices", "show the models, variants, set-ups and suites")
 
     add = command("counts", "project.counts:command", "for contributors: check bench/counts.json")
     add("--file", type=Path, default=Path("bench/counts.json"))

@@ -60,6 +60,7 @@ class Workload:
     checkpoint: str | None = None
     second_checkpoint: str | None = None
     kind: str = STEADY
+    setup: str | None = None  # what is done to the pipeline before any variant
 
     @property
     def checkpoints(self) -> tuple[str | None, str | None]:
@@ -74,6 +75,7 @@ class Workload:
             self.dtype: self.dtype not in (dtype, "fp32"),
             self.scheduler: self.scheduler != scheduler,
             self.kind: self.kind != STEADY,
+            str(self.setup): self.setup is not None,
         }
         return " ".join([self.model, *(setting for setting, is_set in unusual.items() if is_set)])
 
@@ -84,7 +86,8 @@ class Workload:
         weights += ", prompt embeddings given" if self.model in TRANSFORMERS else ""
         steps = steps_text(self.model, self.steps)
         kind = ", serving" if self.kind == SERVING else ""
-        return f"{size}, {steps}, batch {self.batch}, {self.dtype}, {self.scheduler}, {weights}{kind}"
+        setup = f", {self.setup}" if self.setup else ""
+        return f"{size}, {steps}, batch {self.batch}, {self.dtype}, {self.scheduler}, {weights}{kind}{setup}"
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class Sample:
     vae_ms: Amount = 0.0
     seed: Count = 0
     prompt: str = ""
+    cached_steps: tuple[Count, ...] = ()  # those in which diffusers' first-block cache skipped blocks
 
     @property
     def step_ms(self) -> float:

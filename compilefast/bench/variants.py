@@ -1,7 +1,11 @@
-"""The ways to run a pipeline that the harness compares. `worker.recipes` applies them."""
+"""The ways to run a pipeline that the harness compares, and the set-ups that come before them all.
+
+`worker.recipes` and `worker.setups` apply them.
+"""
 
 import importlib.util
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -41,9 +45,11 @@ def asks_for_fp8(function: object, options: object) -> bool:
     return function == COMPILEFAST and isinstance(options, dict) and options.get("precision") == "fp8"
 
 
-def compilefast_variant(name: str, options: dict[str, Any], description: str = "") -> Variant:
+def compilefast_variant(
+    name: str, options: dict[str, Any], description: str = "", lossy: bool = False
+) -> Variant:
     startup: Startup = "minutes" if options.get("engine") == "inductor" else "seconds"
-    return Variant(name, COMPILEFAST, options, startup, description)
+    return Variant(name, COMPILEFAST, options, startup, description, lossy)
 
 
 def _stock_variant(name: str, mode: str, remark: str = "") -> Variant:
@@ -65,7 +71,24 @@ VARIANTS = {
         compilefast_variant(
             FUSED_FP8, {"engine": "fused", "precision": "fp8"}, "the same in FP8, which changes the image"
         ),
+        compilefast_variant(
+            "fused-cached",
+            {"engine": "fused", "step_cache": 3},
+            "a UNet's deep blocks at every third step",
+            True,
+        ),
     )
+}
+OFFLOADS = {
+    "model-offload": "each model is on the GPU only while it is needed",
+    "sequential-offload": "each layer is on the GPU only while it runs",
+    "group-offload": "each block is fetched on a second stream, while the one before it runs",
+}
+SETUPS = OFFLOADS | {
+    "fp8-casting": "the denoiser's weights are stored in FP8, and widened layer by layer",
+    "first-block-cache": "diffusers' cache, which skips a transformer's other blocks at some steps",
+    "hook": "a forward hook on the denoiser's middle block",
+    "processor": "a custom attention processor on every cross-attention",
 }
 
 
@@ -87,15 +110,23 @@ def find(name: object, defined: dict[str, Variant]) -> Variant:
         raise BadInput(f"{error}, or package.module:function") from error
 
 
-def checked_function(path: object) -> str:
+def checked_setup(name: object) -> str:
+    return checked_function(name, "set-up", SETUPS) if ":" in str(name) else choose("set-up", name, SETUPS)
+
+
+def setup_function(name: str) -> str:
+    return f"compilefast.bench.worker.setups:{name.replace('-', '_')}" if name in SETUPS else name
+
+
+def checked_function(path: object, what: str = "variant", built_in: Iterable[str] = VARIANTS) -> str:
     if not isinstance(path, str) or not _FUNCTION.fullmatch(path.strip()):
         raise BadInput(f"{path!r} does not name a function; the valid form is package.module:function")
     # Only the worker imports it: it may start CUDA, or crash.
     package = re.split(r"[.:]", path.strip())[0]
     if package == "__main__" or importlib.util.find_spec(package) is None:
         raise BadInput(
-            f"cannot find the module {package!r} of the variant {path!r}; install it, run from its folder, "
-            f"or choose from: {', '.join(VARIANTS)}"
+            f"cannot find the module {package!r} of the {what} {path!r}; install it, run from its folder, "
+            f"or choose from: {', '.join(built_in)}"
         )
     return path.strip()
 

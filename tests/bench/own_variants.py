@@ -1,5 +1,7 @@
 """A user's variants, most of them faulty in one way."""
 
+import accelerate
+import diffusers
 import torch
 
 from compilefast.bench.running import prompts
@@ -136,3 +138,29 @@ def errs_after_its_first_step(pipe):
         return (output[0] * (1 if args[1] == pipe.scheduler.timesteps[0] else 1.001),)
 
     pipe.unet.register_forward_hook(spoil)
+
+
+def caches_more(pipe):
+    pipe.transformer.disable_cache()
+    pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(100.0))
+
+
+def caches_more_in_the_second_round(pipe):
+    prepare_latents = pipe.prepare_latents
+
+    def prepare(*args):
+        if args[6].initial_seed() == 2:
+            caches_more(pipe)
+        return prepare_latents(*args)
+
+    pipe.prepare_latents = prepare
+
+
+def set_up_darker(pipe, device):
+    darker_images(pipe)
+
+
+def set_up_offload_by_layer(pipe, device):
+    """As sequential offloading does, which takes no CPU for its device."""
+    for module in (pipe.transformer, pipe.vae):
+        accelerate.cpu_offload(module, torch.device(device))

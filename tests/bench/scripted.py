@@ -91,7 +91,7 @@ def answer_to(command, workload, requests=0, seconds=1.0):
     return {
         **dict.fromkeys(("outputs", "eager", "fp32"), outputs),
         **dict.fromkeys(("images", "fp32_images"), np.linspace(0, 1, 12).reshape(1, 2, 2, 3)),
-        **dict.fromkeys(("steps", "denoiser_calls"), 10),
+        "denoiser_calls": 10,
         **dict.fromkeys(("vae_dtype", "scheduler_class", "flops")),
         **dict.fromkeys(("short_of_memory", "is_repeat"), False),
         **{key: {} for key in ("activity", "rewrites", "fallbacks")},

@@ -4,7 +4,7 @@ from compilefast.bench.models import checkpoints
 from compilefast.bench.models.catalog import MODELS
 from compilefast.bench.results import Workload
 from compilefast.bench.running.jobs import ENDURANCE_REFERENCES, REFERENCES, Job
-from compilefast.bench.variants import COMPILEFAST
+from compilefast.bench.variants import COMPILEFAST, OFFLOADS
 
 GIB = 2**30
 PROCESS_BYTES = 0.75 * GIB  # a CUDA context with its libraries, or on the CPU the interpreter
@@ -93,7 +93,7 @@ def fp32_cap(job: Job) -> float | None:
 
 
 def _held_bytes(job: Job) -> float:
-    if job.resident_bytes is not None:
+    if job.resident_bytes is not None and job.workload.setup not in OFFLOADS:  # those come back for an image
         return job.resident_bytes
     weights, working = _weight_bytes(job.workload), _working_bytes(job.workload)
     if job.role in REFERENCES and checkpoints.has_transformer(job.workload):

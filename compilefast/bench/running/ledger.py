@@ -64,7 +64,9 @@ class Ledger:
         """Measure a prepared job against the reference. One that fails the gate is timed all the same."""
         row, reference = job.rows[0], self._answers[job.workload, "reference", EAGER]
         check = self._answers.pop((job.workload, "check", row.variant))
-        row.denoise_flops = reference["flops"]
+        if cached := reference["sample"].cached_steps:
+            row.add_note(f"in eager's first image the cache skips blocks at the steps {list(cached)}")
+        row.denoise_flops = None if cached else reference["flops"]  # those are of whole steps
         row.accuracy = gate.errors_of(check["outputs"], reference["eager"], reference["fp32"])
         row.denoiser_calls, row.eager_denoiser_calls = check["denoiser_calls"], reference["denoiser_calls"]
         row.eager_psnr_db = gate.psnr_db(reference["images"], reference["fp32_images"])
@@ -93,6 +95,17 @@ class Ledger:
         if answer["short_of_memory"]:
             row.add_note("the allocator ran short of memory during timing, which costs time")
         this_round = f"round {len(row.samples)}"
+        peers = [other for other in self.run.rows if other.workload == row.workload and not other.lossy]
+        skips = {
+            each.cached_steps
+            for other in peers
+            for each in other.samples
+            if each.seed == answer["sample"].seed
+        }
+        for other in peers if len(skips) > 1 else ():
+            other.add_note(
+                f"in {this_round} the variants skipped different blocks, so their times do not compare"
+            )
         if fault := self._fault_of_timed_image(job, answer):
             row.status, row.cause = INACCURATE, f"the image of {this_round} {fault}"
         elif answer["activity"]:
@@ -107,7 +120,7 @@ class Ledger:
     def _fault_of_timed_image(self, job: Job, answer: dict[str, Any]) -> str | None:
         """Eager has made only the first round's image. The others get the checks that need no reference."""
         row, reference = job.rows[0], self._answers[job.workload, "reference", EAGER]
-        images, eager, steps = answer["images"], reference["images"], answer["sample"].unet_calls
+        images, eager, sample = answer["images"], reference["images"], answer["sample"]
         if not answer["finite"]:
             return "is not finite"
         if images.shape != eager.shape:
@@ -117,8 +130,10 @@ class Ledger:
             _lower_psnr(row, psnr)
         if row.lossy:
             return None
-        if steps != reference["steps"]:
-            return f"took {steps} denoising steps, and eager's {reference['steps']}; --lossy allows that"
+        if sample.unet_calls != (steps := reference["sample"].unet_calls):
+            return f"took {sample.unet_calls} denoising steps, and eager's {steps}; --lossy allows that"
+        if len(row.samples) == 1 and sample.cached_steps != (cached := reference["sample"].cached_steps):
+            return f"skipped blocks at the steps {list(sample.cached_steps)}, and eager's at {list(cached)}"
         if gate.has_blank(images) and not gate.has_blank(eager):
             return "is blank"
         return "repeats an earlier one, from another seed" if answer["is_repeat"] else None

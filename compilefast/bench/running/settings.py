@@ -15,7 +15,7 @@ from compilefast.bench.models.catalog import DTYPES, MODELS, OWN, SCHEDULERS, TR
 from compilefast.bench.results import SERVING, STEADY, Workload
 from compilefast.bench.running import prompts
 from compilefast.bench.traffic import ENDURANCE_MULTIPLE, ENDURANCE_REQUESTS
-from compilefast.bench.variants import VARIANTS, Variant
+from compilefast.bench.variants import SETUPS, VARIANTS, Variant, checked_setup
 
 SERVING_MODELS = ("sd15", "sd21", "controlnet", "sdxl", *TRANSFORMERS)
 MAX_STEPS = 999
@@ -123,6 +123,7 @@ _SWITCH = {"action": argparse.BooleanOptionalAction}
 _SEVERAL = {"nargs": "+", "action": "extend", "metavar": "NAME"}
 WORKLOAD_KEYS = {
     "kind": Key(_one_of("kind", (STEADY, SERVING)), "steady (default), or serving: sizes and LoRAs change"),
+    "setup": Key(checked_setup, f"applied before every variant: {', '.join(SETUPS)}, or module:function"),
     "size": Key(_size, "one side, or HEIGHTxWIDTH"),
     "steps": Key(_whole(1, MAX_STEPS), "default: the model's"),
     "batch": Key(_whole(1, 64), "images per call"),
@@ -185,6 +186,8 @@ def workload_of(entry: dict[str, Any], device: str) -> Workload:
         raise BadInput("tiny models have random weights; give either tiny or a checkpoint")
     if kind == SERVING and model not in SERVING_MODELS:
         raise BadInput(f"kind: serving is not valid for {model}; valid models: {', '.join(SERVING_MODELS)}")
+    if entry.get("setup") == "sequential-offload" and device != "cuda":
+        raise BadInput("the set-up sequential-offload needs a GPU")
     if is_own and not first:
         raise BadInput(f"the model {OWN} needs a checkpoint")
     if usual.scheduler == "published" and scheduler != "published":
@@ -203,5 +206,7 @@ def workload_of(entry: dict[str, Any], device: str) -> Workload:
         raise BadInput(f"steps: {steps} is not valid for {model}; give {info.min_steps} to {MAX_STEPS}")
     dtype = entry.get("dtype", "fp32" if device == "cpu" else usual.dtype)
     weights = "trained" if all(trained) else "partly trained" if any(trained) else "random"
-    batch = entry.get("batch", 1)
-    return Workload(model, height, width, steps, batch, dtype, scheduler, tiny, weights, first, second, kind)
+    batch, setup = entry.get("batch", 1), entry.get("setup")
+    return Workload(
+        model, height, width, steps, batch, dtype, scheduler, tiny, weights, first, second, kind, setup
+    )

@@ -50,6 +50,7 @@ def list_choices(_arguments: argparse.Namespace) -> int:
         [
             Table("Models", ["model", "what", "size", "steps"], models, text_columns=2),
             Table("Variants", ["variant", "what"], known, text_columns=2),
+            Table("Set-ups", ["set-up", "what"], [*map(list, variants.SETUPS.items())], text_columns=2),
             Table("Suites", ["suite", "what"], suites, text_columns=2),
         ]
     )

@@ -44,8 +44,16 @@ def calls_intercepted(pipe: Any, name: str, around: Callable[..., Any]) -> Itera
         module = vars(owner)[name]
         return _StandIn(module, functools.partial(around, module)) if owner is pipe else module
 
+    def unwatched(free_hooks: Callable[[], None]) -> None:
+        """Model offloading puts its hooks on again after each image, and has to find the module itself."""
+        with mock.patch.object(type(pipe), name, property(lambda owner: vars(owner)[name])):
+            free_hooks()
+
     watched = property(read, lambda owner, module: vars(owner).update({name: module}))
-    with mock.patch.object(type(pipe), name, watched, create=True):
+    with (
+        mock.patch.object(type(pipe), name, watched, create=True),
+        intercepted(pipe, "maybe_free_model_hooks", unwatched),
+    ):
         yield
 
 

@@ -19,7 +19,7 @@ def unchanged(pipe: Any) -> None:
 
 
 def with_compilefast(pipe: Any, **options: Any) -> None:
-    if options.get("precision") == "fp8" and (reason := fp8.why_unfit(pipe.device)):
+    if options.get("precision") == "fp8" and (reason := fp8.why_unfit(pipe._execution_device)):
         raise Unavailable(f"FP8 needs compute capability 8.9 or newer, and {reason}")
     compilefast.compile(pipe, **options)
 
@@ -42,6 +42,8 @@ def with_torch_compile(pipe: Any, mode: str, dynamic: bool | None = False) -> No
     # one step and the UNet's are used at once, so only the text encoders' need copying.
     has_controlnet = getattr(pipe, "controlnet", None) is not None
     without_graphs = "max-autotune-no-cudagraphs" if mode == "max-autotune" else "default"
+    if any(map(_is_offloaded, pipe.components.values())):  # each move of a weight would cost a new capture
+        mode = without_graphs
     for name in DENOISERS:
         if (denoiser := getattr(pipe, name, None)) is None:
             continue
@@ -58,7 +60,7 @@ def with_torch_compile(pipe: Any, mode: str, dynamic: bool | None = False) -> No
         encoder = getattr(pipe, name, None)
         if encoder is not None and not _is_compiled(encoder):
             if hasattr(pipe, "text_encoder_2"):
-                _install_output_hooks(encoder)
+                _install_output_hooks(encoder, pipe._execution_device)
             _compile(encoder, mode, dynamic, copies_outputs=True)
     if hasattr(pipe, "vae"):
         # An upcast moves the weights at every image, and each move would cost a new capture.
@@ -74,13 +76,18 @@ def _is_flat(module: Any) -> bool:
 
 def _is_compiled(module: Any) -> bool:
     """True of the components that the refiner shares with the base."""
-    return "forward" in vars(module)
+    return "has_stock_compile" in vars(module)
+
+
+def _is_offloaded(component: Any) -> bool:
+    registry = getattr(component, "_diffusers_hook", None)
+    return hasattr(component, "_hf_hook") or bool(registry and registry.get_hook("group_offloading"))
 
 
 @torch.no_grad()
-def _install_output_hooks(encoder: Any) -> None:
+def _install_output_hooks(encoder: Any, device: torch.device) -> None:
     """transformers does that when first asked for hidden states, under a lock that would break the graph."""
-    encoder(torch.zeros(1, 1, dtype=torch.long, device=encoder.device), output_hidden_states=True)
+    encoder(torch.zeros(1, 1, dtype=torch.long, device=device), output_hidden_states=True)
 
 
 def _compile(
@@ -90,13 +97,15 @@ def _compile(
         return
     if _is_flat(module):  # `to` refuses 3-D convolutions
         module.to(memory_format=torch.channels_last)
-    compiled = torch.compile(module.forward, mode=mode, dynamic=dynamic)
+    # Model offloading puts its hook anew around this inner method, after every image.
+    method = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+    compiled = torch.compile(getattr(module, method), mode=mode, dynamic=dynamic)
 
-    @functools.wraps(module.forward)
+    @functools.wraps(getattr(module, method))
     def forward(*args: Any, **kwargs: Any) -> Any:
         if begins_step:
             torch.compiler.cudagraph_mark_step_begin()
         outputs = compiled(*args, **kwargs)
         return map_tensors(torch.clone, outputs) if copies_outputs else outputs
 
-    module.forward = forward
+    vars(module).update({method: forward, "has_stock_compile": True})

@@ -23,7 +23,7 @@ from compilefast.bench.models.catalog import DTYPES, MODELS, OWN
 from compilefast.bench.models.checkpoints import DENOISERS
 from compilefast.bench.models.pipelines import BaseThenRefiner, Wrapped, upcasts_vae
 from compilefast.bench.results import Breakdown, Workload
-from compilefast.bench.variants import Variant
+from compilefast.bench.variants import OFFLOADS, Variant, setup_function
 from compilefast.bench.worker import blocks, internals, kernel_time, timing
 from compilefast.bench.worker.patching import calls_intercepted, intercepted
 from compilefast.bench.worker.probe import Probe, pixels_of
@@ -55,19 +55,10 @@ class Session:
         if memory_cap and self.device == "cuda":
             total = torch.cuda.get_device_properties().total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, memory_cap / total))
-        workload = self.workload
-        self.model = models.build(
-            workload.model,
-            self.device,
-            self.dtype,
-            tiny=workload.tiny,
-            scheduler=workload.scheduler,
-            checkpoint=workload.checkpoint,
-            second_checkpoint=workload.second_checkpoint,
-        )
-        self._release_memory()
+        self._build_model()
+        self._set_up()
         pipe = models.pipelines_of(self.model)[-1]
-        vae_dtype = ("fp32" if upcasts_vae(pipe) else workload.dtype) if hasattr(pipe, "vae") else None
+        vae_dtype = ("fp32" if upcasts_vae(pipe) else self.workload.dtype) if hasattr(pipe, "vae") else None
         return {"scheduler_class": type(pipe.scheduler).__name__, "vae_dtype": vae_dtype}
 
     def start(self) -> dict[str, Any]:
@@ -189,10 +180,33 @@ class Session:
                     stack.enter_context(calls_intercepted(pipe, name, counted))
             kwargs = self._kwargs(JUDGED_SEED) | {"output_type": "np"}
             sample, _, images = timing.time_call(self.model, kwargs, self.device)
-        return {"images": pixels_of(images), "denoiser_calls": len(outputs), "steps": sample.unet_calls}
+        return {"images": pixels_of(images), "denoiser_calls": len(outputs), "sample": sample}
+
+    def _build_model(self) -> None:
+        workload = self.workload
+        self.model: Any = models.build(
+            workload.model,
+            "cpu" if workload.checkpoint and workload.setup in OFFLOADS else self.device,  # it may not fit
+            self.dtype,
+            tiny=workload.tiny,
+            scheduler=workload.scheduler,
+            checkpoint=workload.checkpoint,
+            second_checkpoint=workload.second_checkpoint,
+        )
+
+    def _set_up(self) -> None:
+        if self.workload.setup:
+            for pipe in models.pipelines_of(self.model):
+                _import_function(setup_function(self.workload.setup))(pipe, self.device)
+        self._release_memory()
 
     def _convert_to_fp32(self) -> None:
         self._is_in_fp32 = True
+        if self.workload.setup:  # its hooks may hold the weights, or know their dtype
+            self.model = None
+            gc.collect()
+            self._release_memory()
+            self._build_model()
         for pipe in models.pipelines_of(self.model):
             for name, component in pipe.components.items():
                 if not isinstance(component, torch.nn.Module):
@@ -202,7 +216,7 @@ class Session:
                     blocks.convert_to_fp32(component)
                 else:
                     component.float()
-        self._release_memory()
+        self._set_up()
 
     def _kwargs(self, seed: int, **changes: Any) -> dict[str, Any]:
         """The arguments of the workload's call, perhaps with another size or number of steps."""

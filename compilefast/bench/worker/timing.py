@@ -12,6 +12,7 @@ import torch
 from compilefast.bench.models.pipelines import images_of, pipelines_of
 from compilefast.bench.results import Sample
 from compilefast.bench.worker.patching import intercepted
+from compilefast.bench.worker.setups import first_block_caches
 
 
 class Call(NamedTuple):
@@ -55,7 +56,9 @@ def synchronize(device: str) -> None:
 def time_call(model: Any, kwargs: dict[str, Any], device: str, watch: Stopwatch | None = None) -> Call:
     watch = watch or Stopwatch(device)
     results: dict[str, Any] = {}
-    steps = 0
+    pipes = pipelines_of(model)
+    caches = [cache for pipe in pipes for cache in first_block_caches(pipe)]
+    steps, cached_steps = 0, list[int]()
 
     def timed(stage: str, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
         with watch.span(stage):
@@ -66,11 +69,11 @@ def time_call(model: Any, kwargs: dict[str, Any], device: str, watch: Stopwatch 
         # Also where a scheduler adds denoiser calls, as PNDM does, each is followed by one of these.
         nonlocal steps
         steps += 1
+        cached_steps.extend(steps for cache in caches for state in cache.values() if not state.should_compute)
         results["step"] = step(*args, **options)
         return results["step"]
 
     with ExitStack() as stack:
-        pipes = pipelines_of(model)
         for pipe in pipes:
             stack.enter_context(intercepted(pipe, "encode_prompt", partial(timed, "text")))
             stack.enter_context(intercepted(pipe, "progress_bar", partial(_timed_loop, watch)))
@@ -85,7 +88,8 @@ def time_call(model: Any, kwargs: dict[str, Any], device: str, watch: Stopwatch 
     stages: dict[str, Any] = {f"{stage}_ms": watch.total_ms(stage) for stage in ("text", "denoise", "vae")}
     if not (steps and stages["denoise_ms"]):
         raise RuntimeError("the call never ran the pipeline's denoising loop, so there is nothing to time")
-    sample = Sample(wall_ms, unet_calls=steps, seed=kwargs["generator"].initial_seed(), **stages)
+    seed = kwargs["generator"].initial_seed()
+    sample = Sample(wall_ms, unet_calls=steps, seed=seed, cached_steps=tuple(cached_steps), **stages)
     return Call(sample, bool(results.get("vae", results["step"])[0].isfinite().all()), images_of(output))
 
 
