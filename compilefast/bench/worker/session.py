@@ -43,6 +43,7 @@ class Session:
     device: str
     prompts: list[str]
     requests: int = 0  # of a serving workload's endurance test
+    model: Any = None  # a pipeline, or what calls one
     _captures: int = 0
     _is_in_fp32: bool = False  # converted, to serve as the reference
     _timed_images: set[int] = field(default_factory=set)
@@ -184,7 +185,7 @@ class Session:
 
     def _build_model(self) -> None:
         workload = self.workload
-        self.model: Any = models.build(
+        self.model = models.build(
             workload.model,
             "cpu" if workload.checkpoint and workload.setup in OFFLOADS else self.device,  # it may not fit
             self.dtype,

@@ -39,12 +39,14 @@ OTHERS = ("sd35-medium", "pixart", "wan", "qwen-image", "z-image")
 @pytest.mark.parametrize(
     "name", ["flux", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in OTHERS)]
 )
-def test_every_lora_is_taken_and_the_activations_stay_fused(name):
+def test_every_lora_is_taken_and_the_other_passes_lose_nothing(name):
     model, call = adapted_call(name)
     merged, unmerged = (program_of(model, call, disable=off).rewrites for off in ([], ["merge_lora"]))
     # Nothing reads the text stream's last layers, so they are gone before any LoRA is looked for.
     layers = sum(isinstance(layer, peft.tuners.lora.LoraLayer) for layer in model.modules())
     assert layers - 3 <= merged["merge_lora"] == unmerged["low_rank"] <= layers
-    assert "low_rank" not in merged
+    assert not {"low_rank", "gemm_residual"} & set(merged)  # the adds are left to the norms
+    for other in ("norm_rope", "modulated_norm", "gated_residual"):
+        assert merged.get(other) == unmerged.get(other)
     activation = "swiglu" if name == "z-image" else "gelu_gemm"
     assert merged[activation] == unmerged[activation] >= 2
