@@ -20,13 +20,14 @@ from compilefast.pipelines.warmup import progress_bars_hidden, warmup_arguments
 __all__ = ["Stats", "compile", "component_reports", "explain", "restore", "stats", "warmup"]
 
 Target = TypeVar("Target")
+_MOST_REPEATS = 4
 
 
 def compile(target: Target, **options: Any) -> Target:
     """Accelerate a diffusers pipeline or one model in place, and return it.
 
     The work happens at the first call of each component. Options: `engine`, `cuda_graphs`,
-    `precision`, `disable`, `max_graphs`, `strict` and `inductor_config`.
+    `precision`, `disable`, `max_graphs`, `strict`, `trust`, `step_cache` and `inductor_config`.
     """
     take_over(target, parse_options(options))
     return target
@@ -50,12 +51,16 @@ def warmup(pipe: Target, sizes: Iterable[tuple[int, int]] | None = None, **call_
     wanted: list[Any] = [None] if sizes is None else [_checked_size(size) for size in sizes]
     calls = [warmup_arguments(pipe, size, call_arguments) for size in wanted]
     with progress_bars_hidden(pipe):
-        unsettled = _unsettled_calls(pipe)
+        before = _unsettled_calls(pipe)
         for arguments in track(calls, description="Warming up"):
             pipe(**arguments)  # type: ignore[operator]
-        # A model that filled a cache is another model since, and is recorded only at its next call.
-        for arguments in calls if _unsettled_calls(pipe) > unsettled else ():
-            pipe(**arguments)  # type: ignore[operator]
+        # A model that filled a cache, or has to be split, is recorded only at its next call.
+        for _ in range(_MOST_REPEATS if _unsettled_calls(pipe) > before else 0):
+            before = _unsettled_calls(pipe) + stats(pipe).compiles
+            for arguments in calls:
+                pipe(**arguments)  # type: ignore[operator]
+            if _unsettled_calls(pipe) + stats(pipe).compiles == before:
+                break
     return pipe
 
 

@@ -20,6 +20,7 @@ from compilefast.locks import ProcessLock
 from compilefast.options import Options, parse_options
 from compilefast.runtime.call import Call
 from compilefast.runtime.memory import with_room
+from compilefast.runtime.occasion import Occasion
 from compilefast.runtime.runner import Runner
 from compilefast.runtime.weights import Weights, is_plain_tensor
 from compilefast.torch_internals import inductor_compile
@@ -37,7 +38,9 @@ def backend(
         raise ValueError(f"the compilefast backend has no mode {mode!r}; it takes options= instead")
     parsed = parse_options(options or {})
     if parsed.precision == "fp8":
-        raise ValueError("precision='fp8' is for UNets and ControlNets, through compilefast.compile")
+        raise ValueError("precision='fp8' needs a denoising loop: use compilefast.compile")
+    if parsed.step_cache > 1:
+        raise ValueError("step_cache needs a denoising loop: use compilefast.compile")
     if parsed.engine == "inductor":
         return _with_own_outputs(inductor_compile(graph, example_inputs, config_patches(parsed)))
     return CompiledGraph(graph, parsed)
@@ -90,7 +93,7 @@ class CompiledGraph:
         first_use = {id(weight): index for index, weight in enumerate(weights.tensors)}
         key = (weights.forms, tuple(first_use[id(weight)] for weight in weights.tensors), call.signature)
         if not original.has_run and (program := self._runner.find(key, weights, call)):
-            return run_again(self._runner, program, weights, call)
+            return run_again(self._runner, program, weights, call, Occasion())
         started = time.perf_counter()
         if original.before is None:
             before = keep_arguments(call)
@@ -99,7 +102,7 @@ class CompiledGraph:
                 raise Unsupported(reason)
             original.before = before
         record = functools.partial(record_call, forward, weights.tensors)
-        result = run_first(self._runner, key, record, weights, call, original)
+        result = run_first(self._runner, key, record, weights, call, original, Occasion())
         self.counters.log_recording("new shapes or settings", time.perf_counter() - started)
         return result
 

@@ -13,6 +13,18 @@ class Unsupported(Exception):
     """This call cannot be accelerated safely. The message is the reason that `stats` shows."""
 
 
+class Obstructed(Unsupported):
+    """Something in the module rules a recording out, for any call."""
+
+
+class Failed(Unsupported):
+    """Our own work failed on a call like this one, and would again."""
+
+
+class NotInference(Unsupported):
+    """More is expected from this call than its result. That goes for each part of it, too."""
+
+
 class Deferred(Unsupported):
     """This call runs in eager, but a later one like it may be fast. `strict` lets it pass."""
 

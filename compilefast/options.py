@@ -1,7 +1,9 @@
 """The keyword options of `compile`, which the backend takes through `options=`."""
 
+import pkgutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
+from types import FunctionType
 from typing import Any
 
 from compilefast.ops import fp8
@@ -21,6 +23,8 @@ class Options:
     max_graphs: int = 16
     strict: bool = False
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
+    trust: tuple[Any, ...] = ()
+    step_cache: int = 1
 
     def __post_init__(self) -> None:
         _require_choice("engine", self.engine, ENGINES)
@@ -28,14 +32,20 @@ class Options:
         for name in ("cuda_graphs", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        if type(self.max_graphs) is not int or self.max_graphs < 1:
-            raise ValueError(f"max_graphs must be a whole number, 1 or more, not {self.max_graphs!r}")
+        if self.step_cache is None:
+            object.__setattr__(self, "step_cache", 1)
+        for name in ("max_graphs", "step_cache"):
+            if type(getattr(self, name)) is not int or getattr(self, name) < 1:
+                raise ValueError(f"{name} must be a whole number, 1 or more, not {getattr(self, name)!r}")
+        object.__setattr__(self, "trust", _trusted(self.trust))
         object.__setattr__(self, "disable", _pass_names(self.disable))
         object.__setattr__(self, "inductor_config", _inductor_config(self.inductor_config))
         if self.inductor_config and self.engine != "inductor":
             raise ValueError("inductor_config needs engine='inductor'")
         if self.disable and self.engine != "fused":
             raise ValueError("disable names passes of engine='fused'")
+        if self.step_cache > 1 and self.engine != "fused":
+            raise ValueError("step_cache needs engine='fused'")
         if self.precision == "fp8":
             if self.engine != "fused":
                 raise ValueError("precision='fp8' needs engine='fused'")
@@ -59,6 +69,18 @@ def _pass_names(given: Any) -> tuple[str, ...]:
     for name in names:
         _require_choice("pass", name, PASS_NAMES)
     return tuple(name for name in PASS_NAMES if name in names)
+
+
+def _trusted(given: Any) -> tuple[Any, ...]:
+    found = []
+    for each in [given] if isinstance(given, str) or not isinstance(given, Collection) else given:
+        try:
+            found.append(pkgutil.resolve_name(each) if isinstance(each, str) else each)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"trust cannot find {each!r}; the valid form is package.module:Name") from error
+        if not isinstance(found[-1], type | FunctionType):
+            raise TypeError(f"trust takes classes and functions, not {each!r}")
+    return tuple(found)
 
 
 def _inductor_config(given: Any) -> dict[str, Any]:

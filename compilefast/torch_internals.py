@@ -37,6 +37,10 @@ def call_original(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(module)._call_impl(module, *args, **kwargs)
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def module_called_in(frame: FrameType | None) -> nn.Module | None:
     """The module whose `__call__` runs in `frame`, if one does."""
     is_call = frame is not None and frame.f_code.co_name == "_wrapped_call_impl"

@@ -60,7 +60,8 @@ def test_bad_warmup_sizes(sizes):
 
 def test_stats_and_explain():
     pipe = compilefast.compile(tiny("sd15"), disable="geglu_gemm")
-    pipe.vae.decoder.register_forward_hook(lambda *_: None)
+    for layer in pipe.vae.decoder.modules():
+        layer.register_forward_hook(lambda *_: None)
     image(pipe)
     stats = compilefast.stats(pipe)
     assert (stats.calls, stats.fast_calls, stats.compiles, stats.captures) == (6, 5, 2, 0)

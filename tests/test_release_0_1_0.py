@@ -93,7 +93,7 @@ def test_the_inductor_engines_options():
 
 def test_the_errors():
     model = compilefast.compile(block(), strict=True)
-    model.register_forward_hook(lambda *_: None)
+    model[0].register_forward_hook(lambda *_: None)
     with pytest.raises(FallbackError):
         run(model)
     assert issubclass(FallbackError, RuntimeError) and issubclass(Unsupported, Exception)
@@ -115,7 +115,7 @@ def test_the_loggers(caplog):
     with caplog.at_level(logging.DEBUG, logger="compilefast.passes"):
         run(model)
     assert any(each.name == "compilefast.passes" and "group_norm" in each.message for each in caplog.records)
-    model.register_forward_hook(lambda *_: None)
+    model[0].register_forward_hook(lambda *_: None)
     run(model), run(model)
     assert [each.name for each in caplog.records if each.levelno == logging.WARNING] == ["compilefast"]
 

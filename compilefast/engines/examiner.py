@@ -1,7 +1,7 @@
 """Decide, from a watched call, whether a module's calls of that kind can be replayed."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +9,21 @@ from torch import nn
 
 from compilefast.engines.fallback import Original
 from compilefast.engines.first_call import call_plainly, keep_arguments, record_call
+from compilefast.engines.interception import intercepted, outermost_slot
 from compilefast.engines.role import Role
 from compilefast.errors import Unsettled, Unsupported
 from compilefast.graph.record import Recording
+from compilefast.graph.recorder import active_recorder
 from compilefast.guard.arguments import describe_call
+from compilefast.guard.rules import Rules
 from compilefast.guard.snapshot import Snapshot, outline
 from compilefast.guard.surroundings import Surroundings
+from compilefast.guard.trust import custom_code
 from compilefast.guard.walk import first_difference, path_to
-from compilefast.guard.watched_call import Evidence, watch
+from compilefast.guard.watched_call import Evidence, unwatched, watch
 from compilefast.runtime.call import Call, Signature
 from compilefast.runtime.collector import garbage_collection_paused
-from compilefast.torch_internals import call_original
+from compilefast.runtime.occasion import Terms
 
 _MOST_UNSETTLED = 64  # kinds of call that are remembered for changing the module
 
@@ -28,6 +32,7 @@ class Key(NamedTuple):
     structure: bytes
     signature: Signature
     surroundings: tuple[Hashable, ...]
+    terms: Terms
 
 
 class Restless(Unsupported):
@@ -35,9 +40,12 @@ class Restless(Unsupported):
 
 
 class Examiner:
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: Role, rules: Rules, surroundings: Surroundings, is_region: bool = False) -> None:
         self._role = role
-        self._surroundings = Surroundings()
+        self._rules = rules
+        self._surroundings = surroundings
+        self._is_region = is_region
+        self._restless_since: int | None = None  # the outline before a call that is running now
         self._snapshot: Snapshot | None = None
         self._unsettled: dict[Signature, str | None] = {}  # with the reason, from the second time in a row
         self._outline: int | None = None  # as the latest of those calls left it
@@ -51,39 +59,52 @@ class Examiner:
         if self._snapshot is None or not self._snapshot.still_holds(module):
             self._snapshot = None  # or two would be alive at once
             with garbage_collection_paused():
-                self._snapshot = Snapshot(module, self._role.why_unsupported, self._role.bookkeeping)
+                self._snapshot = Snapshot(module, self._rules)
         return self._snapshot
 
-    def key(self, snapshot: Snapshot, call: Call, checked: bool = True) -> Key:
+    def key(self, snapshot: Snapshot, call: Call, terms: Terms, checked: bool = True) -> Key:
         changes = self._surroundings.changes() if checked else self._surroundings.latest_changes
-        return Key(snapshot.structure, call.signature, changes)
+        return Key(snapshot.structure, call.signature, changes, terms)
 
     def settled(self, call: Call) -> None:
         if self._unsettled:
             self._unsettled.pop(call.signature, None)
 
-    def refuse_if_restless(self, module: nn.Module, call: Call, original: Original) -> None:
+    def refuse_if_restless(self, module: nn.Module, call: Call) -> None:
         """Spare such a module two walks and a watch at every call, until someone else changes it."""
         reason = self._unsettled.get(call.signature) if self._unsettled else None
-        if reason and self._outline == (before := outline(module)):
-            original()
+        if reason and self._outline == outline(module):
+            self._restless_since = self._outline
+            raise Restless(reason)
+
+    def after_call(self, module: nn.Module, lets_go: bool) -> None:
+        """`lets_go` is for a module whose weights are about to leave the card, and must not be held."""
+        before, self._restless_since = self._restless_since, None
+        if before is not None:
             after = outline(module)
             self._outline = None if after == before else after
-            raise Restless(reason)
+        if lets_go and self._snapshot and self._snapshot.weights.tensors:
+            self._snapshot = None
 
     def watch(self, module: nn.Module, snapshot: Snapshot, call: Call, original: Original) -> None:
         """Make the original call, and raise unless it ran only trusted code and changed nothing."""
-        before, evidence, versions = keep_arguments(call), Evidence(), snapshot.weights.versions()
+        before, evidence, versions = (
+            keep_arguments(call),
+            Evidence(snapshot.vouched),
+            snapshot.weights.versions(),
+        )
+        holes = [(outermost_slot(layer), unwatched) for layer in snapshot.weights.layers]
         try:
-            with self._role.while_recorded(module, snapshot.classes):
-                excess = call_plainly(functools.partial(watch, original, evidence), call)
+            with self._role.while_recorded(module, snapshot.classes), intercepted(holes):
+                # A region has only its own part of a cache twice over.
+                excess = call_plainly(functools.partial(watch, original, evidence), call, self._is_region)
         except torch.OutOfMemoryError:
             # It may be our memory that it lacked. If it has left no trace, it may as well not have begun.
             is_clean = not evidence.foreign and not self._change_since(snapshot, versions, module)
             original.has_failed = not (is_clean and _are_as_before(call, before))
             raise
         self._surroundings.add(evidence.library_code)
-        foreign = evidence.foreign and f"custom Python code may have side effects ({evidence.foreign})"
+        foreign = evidence.foreign and custom_code(evidence.foreign)
         if change := self._change_since(snapshot, versions, module):
             raise self._note_change(module, call, foreign, change)
         self.settled(call)
@@ -92,8 +113,14 @@ class Examiner:
         original.before = before
 
     def record(self, module: nn.Module, snapshot: Snapshot, call: Call) -> Recording:
-        with self._role.while_recorded(module, snapshot.classes):
-            return record_call(functools.partial(call_original, module), snapshot.weights.tensors, call)
+        holes = [
+            (outermost_slot(layer), functools.partial(_record_hole, number))
+            for number, layer in enumerate(snapshot.weights.layers)
+        ]
+        with self._role.while_recorded(module, snapshot.classes), intercepted(holes):
+            return record_call(
+                functools.partial(type(module).forward, module), snapshot.weights.tensors, call
+            )
 
     def _change_since(self, before: Snapshot, versions: list[int] | None, module: nn.Module) -> str | None:
         """The path of something that is not as it was. A value that gave way to an equal one is."""
@@ -118,6 +145,10 @@ class Examiner:
         reason = foreign or self._unsettled.get(call.signature) or f"each call changes the module ({change})"
         self._unsettled[call.signature] = reason
         return Restless(reason)
+
+
+def _record_hole(number: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return active_recorder.get().call_hole(number, forward, args, kwargs)
 
 
 def _are_as_before(call: Call, before: Call) -> bool:

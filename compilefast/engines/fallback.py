@@ -3,10 +3,19 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from compilefast.counters import Counters
-from compilefast.errors import Deferred, Unsettled, is_ours, reason_of
+from compilefast.errors import (
+    Deferred,
+    Failed,
+    NotInference,
+    Obstructed,
+    Unsettled,
+    Unsupported,
+    is_ours,
+    reason_of,
+)
 from compilefast.runtime.call import Call
 
 _this_thread = threading.local()
@@ -30,23 +39,62 @@ class Original:
         return self._result
 
 
-def run_or_fall_back(fast: Callable[[], Any], original: Original, counters: Counters) -> Any:
+class Refusal(NamedTuple):
+    """Why the fast path gave up. It holds no traceback, which would keep the failed attempt's memory."""
+
+    reason: str
+    kind: type[Exception] = Unsupported
+
+    @property
+    def is_failure(self) -> bool:
+        return self.kind is Failed or not issubclass(self.kind, Unsupported)
+
+    @property
+    def is_lasting(self) -> bool:
+        return issubclass(self.kind, Obstructed)
+
+    @property
+    def may_split(self) -> bool:
+        """Whether parts of the call might do better."""
+        return not self.is_failure and not issubclass(self.kind, NotInference | Deferred)
+
+    def raise_if_strict(self, counters: Counters) -> None:
+        if not issubclass(self.kind, Deferred):
+            counters.refuse_if_strict(self.reason)
+
+    def report(self, counters: Counters) -> None:
+        counters.count_fallback(self.reason, warn=not issubclass(self.kind, Unsettled))
+
+
+def refusal_of(error: Exception, original: Original) -> Refusal:
+    """To be called in the handler. Someone else's error goes on its way."""
+    if original.has_failed or not is_ours(error):
+        raise
+    return Refusal(reason_of(error), type(error))
+
+
+def run_or_fall_back(
+    fast: Callable[[], Any],
+    original: Original,
+    counters: Counters,
+    by_regions: Callable[[Refusal], tuple[Any, Refusal | None]] | None = None,
+) -> Any:
+    """`by_regions` makes the original call, and returns its result, and a refusal unless it was fast."""
     counters.count("calls")
+    refusal: Refusal | None = None
     try:
         result = fast()
     except Exception as error:
-        if original.has_failed or not is_ours(error):
-            raise
-        reason, warn = reason_of(error), not isinstance(error, Unsettled)
-        if not isinstance(error, Deferred):
-            counters.refuse_if_strict(reason)
-    else:
+        refusal = refusal_of(error, original)
+    if refusal and by_regions and refusal.may_split:
+        result, refusal = by_regions(refusal)
+    if refusal is None:
         counters.count("fast_calls")
         return result
-    # Outside the handler, whose traceback would keep the failed attempt's memory. If the arguments
-    # were at fault, this raises eager's own error, and there was no fallback to speak of.
+    refusal.raise_if_strict(counters)
+    # If the arguments were at fault, this raises eager's own error, and there was no fallback to speak of.
     result = original()
-    counters.count_fallback(reason, warn)
+    refusal.report(counters)
     return result
 
 

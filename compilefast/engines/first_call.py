@@ -22,7 +22,7 @@ def keep_arguments(call: Call) -> Call:
     return call.on(list(map(exact_copy, call.tensors)))
 
 
-def call_plainly(original: Callable[[], Any], call: Call) -> str | None:
+def call_plainly(original: Callable[[], Any], call: Call, may_keep_caches: bool = False) -> str | None:
     """Make the call. Returns what it did that no replay can do."""
     modes_before, edits = modes(), _Edits(call)
     with inner_modules_in_eager():
@@ -31,7 +31,7 @@ def call_plainly(original: Callable[[], Any], call: Call) -> str | None:
         return "it leaves grad mode, autocast or another switch changed"
     if any(isinstance(leaf, Tensor) and leaf.grad_fn for leaf in tree_flatten(result)[0]):
         return "gradients are needed (it turns them on itself)"
-    return edits.why_unrepeatable()
+    return edits.why_unrepeatable(may_keep_caches)
 
 
 def record_call(function: Callable[..., Any], weights: list[Tensor], call: Call) -> Recording:
@@ -61,11 +61,12 @@ class _Edits:
             if list(map(id, _items(container))) != list(map(id, before))
         }
 
-    def why_unrepeatable(self) -> str | None:
-        """New tensors in a container are a cache, which would be held twice over while it is copied out."""
+    def why_unrepeatable(self, may_keep_caches: bool) -> str | None:
+        """New tensors in a container are a cache. A replay holds the old and the new at once."""
         changed = self.found()
         items = (item for container in changed.values() for item in _items(container))
-        if not all(id(item) in self._given or key_of(item) for item in items):
+        kept = [item for item in items if id(item) not in self._given and not key_of(item)]
+        if kept and not (may_keep_caches and all(isinstance(item, Tensor) for item in kept)):
             return "it keeps a cache in a list or dict that it is given"
         if changed and len(set(map(id, self._containers))) < len(self._containers):
             return "it writes to a list or dict that it is given twice"

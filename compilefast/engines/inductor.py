@@ -14,17 +14,20 @@ from compilefast.engines.causes import History
 from compilefast.engines.examiner import Examiner, Key
 from compilefast.engines.fallback import Original, inner_modules_in_eager
 from compilefast.engines.layout import restore_layout, to_channels_last
-from compilefast.engines.role import Role
+from compilefast.engines.role import Moves, Role
 from compilefast.errors import Deferred, Unsettled, Unsupported
 from compilefast.graph.nodes import Spec
 from compilefast.guard.modes import require_plain_inference
+from compilefast.guard.rules import Rules
 from compilefast.guard.snapshot import Snapshot
+from compilefast.guard.surroundings import Surroundings
 from compilefast.locks import ProcessLock
 from compilefast.options import Options
 from compilefast.runtime.buffers import allocate, copy_all
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import caller_is_capturing, why_no_graphs
-from compilefast.runtime.reuse import continues
+from compilefast.runtime.loop import Branch
+from compilefast.runtime.occasion import Occasion, Terms
 
 # Past Dynamo's own limit of 8, a few sizes and LoRAs would send a module back to eager in silence.
 _RECOMPILE_LIMIT = 64
@@ -42,12 +45,13 @@ def config_patches(options: Options, use_graphs: bool = True) -> dict[str, Any]:
 
 def _forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], forms: bytes) -> Any:
     # In torch 2.11, Dynamo misses a weight's new dtype or strides. A branch on `forms` makes it guard them.
-    return internals.call_original(module, *args, **kwargs) if forms else None
+    return type(module).forward(module, *args, **kwargs) if forms else None
 
 
 class InductorEngine:
-    def __init__(self, role: Role, options: Options, counters: Counters, lock: ProcessLock) -> None:
-        self.examiner = Examiner(role)
+    def __init__(self, role: Role, options: Options, counters: Counters) -> None:
+        self.examiner = Examiner(role, Rules(role, options.trust), Surroundings())
+        self.owner = None
         self._role = role
         self._options = options
         self._counters = counters
@@ -58,18 +62,18 @@ class InductorEngine:
         code = _forward.__code__.replace(co_name=f"forward_{next(_serial_numbers)}")
         self._forward = types.FunctionType(code, globals())
         self._compiled = torch.compile(self._forward, backend=self._compile_graph)
-        self._timestep: Any = None
 
-    def run(self, module: nn.Module, call: Call, original: Original, timestep: Any, layout: Any) -> Any:
+    def run(self, module: nn.Module, call: Call, original: Original, occasion: Occasion) -> Any:
         if caller_is_capturing():
             raise Deferred("the caller is capturing a CUDA graph")
-        self.examiner.refuse_if_restless(module, call, original)
-        snapshot = self._snapshot(module, timestep)
-        if snapshot.refusal:
+        self.examiner.refuse_if_restless(module, call)
+        snapshot = self._snapshot(module, occasion.branch)
+        is_offloaded = self._role.moves_weights(module) is not Moves.NEVER
+        if reason := self._role.why_wrapped(module) if is_offloaded else snapshot.refusal:
             restore_layout(module)
-            raise Unsupported(snapshot.refusal)
+            raise Unsupported(reason)
         require_plain_inference(itertools.chain(snapshot.weights.tensors, call.tensors))
-        key = self.examiner.key(snapshot, call)
+        key = self.examiner.key(snapshot, call, Terms())
         started, compiles = time.perf_counter(), self._counters.events["compiles"]
         if key not in self._verdicts:
             call = self._admit(module, snapshot, call, original)
@@ -78,9 +82,9 @@ class InductorEngine:
         if snapshot is not self._converted or original.has_run:
             to_channels_last(module)
             self._converted = snapshot = self.examiner.snapshot(module)
-            key = self.examiner.key(snapshot, call)
+            key = self.examiner.key(snapshot, call, Terms())
             self._remember(key, None)
-        result = self._run_compiled(module, snapshot, call, layout)
+        result = self._run_compiled(module, snapshot, call, occasion.layout)
         if self._counters.events["compiles"] > compiles:
             self._counters.log_recording(
                 self._history.cause(key, snapshot.rows), time.perf_counter() - started
@@ -99,10 +103,10 @@ class InductorEngine:
             self.examiner.watch(module, snapshot, call, original)
         except Unsupported as refusal:
             if type(refusal) is Unsupported:
-                self._remember(self.examiner.key(snapshot, call), str(refusal))
+                self._remember(self.examiner.key(snapshot, call, Terms()), str(refusal))
             raise
         assert original.before is not None
-        self._remember(self.examiner.key(snapshot, call), None)
+        self._remember(self.examiner.key(snapshot, call, Terms()), None)
         try:
             self.examiner.record(module, self.examiner.snapshot(module), original.before)
         except Unsupported as refusal:  # Dynamo can do more, but a second run might draw random numbers twice
@@ -135,11 +139,10 @@ class InductorEngine:
     def release(self) -> None:
         internals.dynamo_forget(self._forward)
 
-    def _snapshot(self, module: nn.Module, timestep: Any) -> Snapshot:
+    def _snapshot(self, module: nn.Module, branch: Branch) -> Snapshot:
         """Within a loop, Dynamo's guards do for all but hooks. Both in full would outlast a short step."""
-        latest, in_loop = self.examiner.latest, continues(self._timestep, timestep)
-        self._timestep = timestep
-        if latest and in_loop and latest.no_hook_was_added():
+        latest = self.examiner.latest
+        if latest and branch.step > 0 and latest.no_hook_was_added():
             return latest
         return self.examiner.snapshot(module)
 

@@ -34,9 +34,6 @@ class Numbers:
                 replacements[name] = self._tensor(name, value, dtype, sample.device)
         return replacements
 
-    def forget(self) -> None:
-        self._latest.clear()
-
     def _tensor(self, name: str, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         if caller_is_capturing():  # a kept one would be filled only by the caller's replays
             return torch.full((), value, dtype=dtype, device=device)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from compilefast.engines.fallback import Original
-from compilefast.errors import Unsupported, is_ours, reason_of
+from compilefast.errors import Failed, Unsupported, is_ours, reason_of
 from compilefast.graph.record import Recording
 from compilefast.runtime.buffers import copy_all
 from compilefast.runtime.call import Call
+from compilefast.runtime.occasion import Occasion
 from compilefast.runtime.program import Program
 from compilefast.runtime.runner import Runner
 from compilefast.runtime.weights import Weights
@@ -24,29 +25,31 @@ def run_first(
     weights: Weights,
     call: Call,
     original: Original,
-    *settings: Any,
+    occasion: Occasion,
 ) -> Any:
     """After the original has run and passed. Its result is dropped, so that all calls give the same bits."""
     before, program = original.before, None
     assert before is not None
     try:
-        found = runner.programs.find(key, weights.tensors, before.tensors)  # before memory ran out, say
-        program = found if isinstance(found, Program) else runner.add(key, record(before), weights, before)
-        outputs = runner.run(program, weights, before if program.written_inputs else call, *settings)
+        program = runner.find(key, weights, before)  # made before memory ran out, say
+        program = program or runner.add(key, record(before), weights, before, occasion)
+        outputs = runner.run(program, weights, before if program.written_inputs else call, occasion)
     except Exception as error:
         # Remember a failure that would only recur, so that each step does not pay for it again.
         if is_ours(error) and not isinstance(error, torch.OutOfMemoryError):
             if program:
                 runner.programs.remove(program)
-            runner.programs.refuse(key, reason_of(error))
+            runner.programs.refuse(
+                key, reason_of(error), type(error) if isinstance(error, Unsupported) else Failed
+            )
         raise
     _require_separate_writes(program, weights, call)
     return deliver(program, outputs, weights, call, is_done=True)
 
 
-def run_again(runner: Runner, program: Program, weights: Weights, call: Call, *settings: Any) -> Any:
+def run_again(runner: Runner, program: Program, weights: Weights, call: Call, occasion: Occasion) -> Any:
     _require_separate_writes(program, weights, call)
-    return deliver(program, runner.run(program, weights, call, *settings), weights, call, is_done=False)
+    return deliver(program, runner.run(program, weights, call, occasion), weights, call, is_done=False)
 
 
 def deliver(program: Program, outputs: list[Tensor], weights: Weights, call: Call, is_done: bool) -> Any:

@@ -1,29 +1,50 @@
 """What an engine has to be told about a module. The defaults suit one of which nothing is known."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from enum import Enum, auto
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from compilefast.guard.rules import Library
+
+
+class Moves(Enum):
+    """How often a module's weights leave the card."""
+
+    NEVER = auto()
+    EACH_IMAGE = auto()
+    EACH_CALL = auto()
+
 
 @dataclass(frozen=True)
-class Role:
+class Role(Library):
     timestep: str | None = None  # the argument that a denoising loop walks along
-    conditioning: frozenset[str] = frozenset()
+    conditioning: frozenset[str] = frozenset()  # those that may well stay the same over one
     # Numbers that change from call to call, and that `forward` takes as tensors just as well.
     numbers: tuple[tuple[str, tuple[type, ...]], ...] = ()
     late: frozenset[str] = frozenset()  # what a ControlNet delivers
     feeds_unet: bool = False
+    is_unet: bool = False
     is_vae_half: bool = False
-    bookkeeping: tuple[str, ...] = ()  # attributes of its layers that no `forward` reads
 
-    def why_unsupported(self, layer: nn.Module) -> str | None:
-        """A reason, in the user's terms, to leave a module with this layer alone."""
-        return None
+    def for_regions(self) -> Self:
+        return type(self)(is_vae_half=self.is_vae_half)
+
+    def is_pipeline(self, target: Any) -> bool:
+        """Whether a call of this object is one denoising loop."""
+        return False
+
+    def moves_weights(self, layer: nn.Module) -> Moves:
+        return Moves.NEVER
+
+    def places_of_forward(self, layer: nn.Module) -> Iterable[dict[str, Any]]:
+        """Where the wrappers around a layer's `forward` may keep it, beside the layer's own attributes."""
+        return ()
 
     def prepare(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
         """Do the one-off work on `module` that this call would begin with."""

@@ -48,7 +48,14 @@ def stage(node: Node) -> Stage:
     return node.meta["stage"]
 
 
+def has_effects(node: Node) -> bool:
+    """The one exception to purity: a `holes.Hole`."""
+    return type(node.target).__dict__.get("has_effects", False)
+
+
 def latest_input_stage(node: Node) -> Stage:
+    if has_effects(node):
+        return Stage.STEP
     stages = [source.meta["stage"] for source in node.all_input_nodes]
     return max(stages) if stages else node.meta.get("stage", Stage.CONSTANT)
 
@@ -175,7 +182,7 @@ def erase_unused(node: Node) -> None:
     pending, erased = [node], set()
     while pending:
         node = pending.pop()
-        if node.op == "call_function" and not node.users and node not in erased:
+        if node.op == "call_function" and not node.users and node not in erased and not has_effects(node):
             pending.extend(node.all_input_nodes)
             node.graph.erase_node(node)
             erased.add(node)

@@ -8,6 +8,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from compilefast.errors import Unsupported
+from compilefast.graph.holes import Hole
 from compilefast.graph.mutation import Memory, ViewStep, pure_variant, write_to_copy
 from compilefast.graph.nodes import Spec, Stage, aten, latest_input_stage, spec, stage
 from compilefast.graph.support import HostReads, reads_values, run_without_effects, why_refused
@@ -27,6 +29,8 @@ _LARGEST_CONSTANT = 2**20
 # Each is repeated before every replay, and waits for the GPU.
 _MOST_READS = 32
 _LARGEST_READ = 4096
+
+active_recorder: ContextVar["Recorder"] = ContextVar("active_recorder")
 
 
 @dataclass(slots=True)
@@ -50,13 +54,39 @@ class Recorder(DispatchMode):
         self.reads: dict[tuple[Any, ...], tuple[Node, Any]] = {}
         self.refusal: str | None = None
         self._tracked: dict[int, _Tracked] = {}
+        self._is_in_hole = False
 
     def run(self, function: Callable[..., Any], inputs: list[Tensor]) -> Any:
-        with HostReads(self._note_host_read), self:
-            return function(*inputs)
+        token = active_recorder.set(self)
+        try:
+            with HostReads(self._note_host_read), self:
+                return function(*inputs)
+        finally:
+            active_recorder.reset(token)
+
+    def call_hole(self, number: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        # Outside inference mode, since the layer may keep the weights that it makes.
+        with torch.inference_mode(False), torch.no_grad():
+            was_in_hole, self._is_in_hole = self._is_in_hole, True
+            try:
+                result = forward(*args, **kwargs)
+            finally:
+                self._is_in_hole = was_in_hole
+        try:
+            if self.refusal is None and not was_in_hole:
+                hole = Hole.of(number, args, result)
+                named = {name: self._as_nodes(value, []) for name, value in kwargs.items()}
+                node = self._call(hole, tuple(self._as_nodes(args, [])), named, hole.result)
+                node.meta["is_learnt"] = True
+                self._track(result, node, _memory_of(result, node), ())
+        except Unsupported as refusal:
+            self.refusal = str(refusal)
+        return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._is_in_hole:
+            return op(*args, **kwargs)
         if op is aten.detach_.default:  # `torch.tensor` ends with it
             return args[0]
         self.refusal = self.refusal or why_refused(op, args, kwargs)
@@ -95,6 +125,8 @@ class Recorder(DispatchMode):
         return result
 
     def _note_host_read(self, name: str, tensor: Tensor | None) -> None:
+        if self._is_in_hole:
+            return
         try:
             if tensor is None or tensor.numel() > _LARGEST_READ:
                 raise Unsupported(f"a tensor is read on the host ({name})")

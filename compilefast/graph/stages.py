@@ -1,25 +1,39 @@
-"""Split a graph by what each node depends on, into functions that share one list of tensors.
+"""Split a graph into segments that can be run or skipped, and that share one list of tensors.
 
-The list holds the graph's placeholders, then the constants, then one slot for each value that a
-stage hands to a later one. A stage copies into its slots, so their addresses never change.
+The list holds the graph's placeholders, then the constants, then the slots, then what one segment of
+the step hands to the next. A slot is for a value that outlives the call. Its segment copies into it,
+so its address never changes.
 
-Where some inputs arrive late, the step's *opening* is the part that does without them. It always
-runs right before the rest, so its results join the list with no copy.
+| segments | one for | is skipped |
+|---|---|---|
+| weights | all that depends on weights alone | while its slots hold that |
+| conditioning | each set of conditioning inputs that something depends on | the same |
+| step | each `Depth`, before and after the late inputs | if it is deep, at a cached step |
 """
 
 import operator
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from compilefast.graph.nodes import Spec, Stage, aten, depending_on, latest_input_stage, op_name, spec, stage
+from compilefast.graph.nodes import (
+    Spec,
+    Stage,
+    aten,
+    depending_on,
+    has_effects,
+    latest_input_stage,
+    op_name,
+    spec,
+    stage,
+)
+from compilefast.graph.recipes import recipes_of
 from compilefast.graph.routine import Routine
-
-StageFunction = Callable[[list[Tensor]], list[Tensor]]
 
 _VIEWS = frozenset(
     (
@@ -35,70 +49,127 @@ _VIEWS = frozenset(
 )
 
 
+def cached(features: Tensor) -> Tensor:
+    """A node that calls this stands for a value that a later step may use again."""
+    return features
+
+
+class Depth(IntEnum):
+    BEFORE = 0
+    DEEP = 1  # needed for nothing but the cached features
+    AFTER = 2
+
+
+class Label(NamedTuple):
+    """What the nodes of a segment have in common. In sorted order, each comes after all that it reads."""
+
+    stage: Stage
+    breadth: int = 0
+    reads: tuple[int, ...] = ()  # the conditioning inputs that it depends on
+    is_late: bool = False
+    depth: Depth = Depth.BEFORE
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    label: Label
+    routine: Routine
+    slots: list[int]  # that it fills, by their numbers
+    results: slice  # where in the list its return values go
+
+    def __call__(self, tensors: list[Any]) -> list[Tensor]:
+        tensors[self.results] = results = self.routine(tensors)
+        return results
+
+
 @dataclass(frozen=True)
 class Stages:
-    constants: StageFunction  # returns the constants
-    functions: dict[Stage, StageFunction]  # the others that have work to do; the last returns the outputs
-    opening: StageFunction | None
+    constants: Routine  # returns the constants
+    segments: list[Segment]  # the last returns the outputs
     slots: list[Spec]
+    recipes: list[bytes]  # for each slot
     step_ops: dict[str, int]
     on_one_gpu: bool
 
-    def run(self, tensors: list[Tensor], first: Stage) -> list[Tensor]:
-        for which, function in self.functions.items():
-            if which is Stage.STEP and self.opening:
-                tensors = [*tensors, *self.opening(tensors)]
-            if which >= first:
-                outputs = function(tensors)
-        return outputs
+    @property
+    def has_opening(self) -> bool:
+        """Whether some of the step can start before the late inputs have come."""
+        return len({each.label.is_late for each in self.segments if each.label.stage is Stage.STEP}) == 2
+
+    def with_room(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """The list that the segments work on, from placeholders, constants and slots."""
+        return [*tensors, *[None] * (self.segments[-1].results.stop - len(tensors))]
+
+    def run(self, tensors: Sequence[Tensor], first: Stage = Stage.WEIGHTS) -> list[Tensor]:
+        values = self.with_room(tensors)
+        return [segment(values) for segment in self.segments if segment.label.stage >= first][-1]
 
 
-def split(graph: Graph, kept: Collection[Stage], late: Collection[Node] = ()) -> Stages:
-    """Stages that are not `kept` between calls run as part of the step."""
-    nodes = list(_in_running_order(graph))
-    output = nodes.pop()
+def split(graph: Graph, weights: int, kept: Collection[Stage], late: Collection[Node] = ()) -> Stages:
+    """The first placeholders are the `weights`. Stages that are not `kept` run as part of the step."""
+    *nodes, output = _in_running_order(graph)
     for node in nodes:
         found = latest_input_stage(node)
         node.meta["stage"] = found if found is Stage.CONSTANT or found in kept else Stage.STEP
-    output.meta["stage"] = Stage.STEP
-
-    work = [node for node in nodes if node.op == "call_function" and not _is_view(node)]
-    handed_on = [node for node in work if spec(node) and any(stage(r) > stage(node) for r in _readers(node))]
-    constants = [node for node in handed_on if stage(node) is Stage.CONSTANT]
-    slots = [node for node in handed_on if stage(node) is not Stage.CONSTANT]
     placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+    labels = _labels(nodes, output, placeholders[weights:], late)
+    work = [node for node in nodes if node.op == "call_function" and not _is_view(node)]
+    members: dict[Label, list[Node]] = defaultdict(list)
+    for node in work:
+        members[labels[node]].append(node)
+    members.pop(Label(Stage.CONSTANT), None)
+    order = sorted({*members} if Stage.STEP in map(stage, work) else {*members, Label(Stage.STEP)})
+    labels[output] = order[-1]
+
+    passed = [node for node in work if spec(node) and any(labels[r] != labels[node] for r in _readers(node))]
+    constants = [node for node in passed if stage(node) is Stage.CONSTANT]
+    slots = [node for node in passed if Stage.CONSTANT < stage(node) < Stage.STEP or node.target is cached]
     positions = {node: index for index, node in enumerate([*placeholders, *constants, *slots])}
-
-    def function_for(which: Stage, returned: Any) -> StageFunction:
-        return Routine([node for node in work if stage(node) is which], positions, set(slots), returned)
-
-    busy = {stage(node) for node in slots}
-    functions = {which: function_for(which, []) for which in sorted(busy)}
-    step = [node for node in work if stage(node) is Stage.STEP]
-    opening, functions[Stage.STEP] = _divide_step(step, depending_on(late, nodes), positions, output)
+    segments = []
+    for label in order:
+        filled = [number for number, node in enumerate(slots) if labels[node] == label]
+        handed_on = [node for node in passed if labels[node] == label and node not in positions]
+        returned: Any = output.args[0] if label == order[-1] else handed_on
+        results = slice(len(positions), len(positions) + len(returned))
+        segments.append(
+            Segment(label, Routine(members[label], positions, set(slots), returned), filled, results)
+        )
+        positions |= {node: results.start + index for index, node in enumerate(handed_on)}
+    step = [node for node in work if stage(node) is Stage.STEP and node.target is not operator.getitem]
     return Stages(
-        constants=function_for(Stage.CONSTANT, constants),
-        functions=functions,
-        opening=opening,
+        constants=Routine([node for node in work if stage(node) is Stage.CONSTANT], positions, (), constants),
+        segments=segments,
         slots=[spec(node) for node in slots],
-        step_ops=dict(Counter(op_name(node) for node in step if node.target is not operator.getitem)),
-        on_one_gpu=_on_one_gpu([node for node in work if stage(node) is not Stage.CONSTANT]),
+        recipes=recipes_of(slots, placeholders[:weights]),
+        step_ops=dict(Counter(map(op_name, step))),
+        on_one_gpu=_on_one_gpu([node for node in work if stage(node) is not Stage.CONSTANT])
+        and not any(map(has_effects, work)),
     )
 
 
-def _divide_step(
-    step: list[Node], waiting: set[Node], positions: dict[Node, int], output: Node
-) -> tuple[Routine | None, Routine]:
-    """The opening and the rest."""
-    returned: Any = output.args[0]
-    early = [node for node in step if node not in waiting]
-    if not waiting or not early:
-        return None, Routine(step, positions, (), returned)
-    readers = waiting | {output}
-    passed = [node for node in early if spec(node) and not readers.isdisjoint(_readers(node))]
-    joined = positions | {node: len(positions) + index for index, node in enumerate(passed)}
-    rest = [node for node in step if node in waiting]
-    return Routine(early, positions, (), passed), Routine(rest, joined, (), returned)
+def _labels(nodes: list[Node], output: Node, inputs: list[Node], late: Collection[Node]) -> dict[Node, Label]:
+    features = [node for node in nodes if node.target is cached]
+    after = depending_on(features, nodes) if features else set()
+    # The cached features arrive on the caller's stream, as the late inputs do.
+    waiting = depending_on([*late, *features], nodes) if late else set()
+    shallow = {output}
+    for node in (output, *reversed(nodes)) if features else ():
+        if node in shallow and node.target is not cached:
+            shallow.update(node.all_input_nodes)
+    labels = {node: Label(Stage.CONDITIONING, 1, (index,)) for index, node in enumerate(inputs)}
+    for node in nodes:
+        if node.target is operator.getitem:
+            labels[node] = labels[node.all_input_nodes[0]]
+        elif stage(node) is Stage.STEP:
+            is_deep = features and (node not in shallow or node.target is cached)
+            depth = Depth.DEEP if is_deep else Depth.AFTER if node in after else Depth.BEFORE
+            labels[node] = Label(Stage.STEP, is_late=node in waiting, depth=depth)
+        elif stage(node) is not Stage.CONDITIONING:
+            labels[node] = Label(stage(node))
+        elif node.op != "placeholder":
+            reads = {index for source in node.all_input_nodes for index in labels[source].reads}
+            labels[node] = Label(Stage.CONDITIONING, len(reads), tuple(sorted(reads)))
+    return labels
 
 
 def _in_running_order(graph: Graph) -> Iterator[Node]:

@@ -5,21 +5,21 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import Tensor
 
-from compilefast.errors import Unsupported
+from compilefast.errors import NotInference
 from compilefast.torch_internals import function_modes, has_global_hooks, is_being_traced, kernel_switches
 
 
 def require_plain_inference(tensors: Iterable[Tensor]) -> None:
     """Refuse a call from which more is expected than its result."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        raise Unsupported("gradients are needed (call it under torch.no_grad())")
+        raise NotInference("gradients are needed (call it under torch.no_grad())")
     if has_global_hooks():
-        raise Unsupported("a global forward hook is registered")
+        raise NotInference("a global forward hook is registered")
     if is_being_traced():
-        raise Unsupported("the call is being traced or transformed")
+        raise NotInference("the call is being traced or transformed")
     for mode in function_modes():
         if not isinstance(mode, torch.device):
-            raise Unsupported(f"a torch function mode is active ({type(mode).__qualname__})")
+            raise NotInference(f"a torch function mode is active ({type(mode).__qualname__})")
 
 
 def switches() -> tuple[tuple[str, Hashable], ...]:

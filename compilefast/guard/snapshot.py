@@ -6,38 +6,36 @@ again, and a state that was seen before (a LoRA switched back, say) then finds i
 
 import hashlib
 import operator
-from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from compilefast.guard.references import Identities, References
+from compilefast.guard.rules import Rules
 from compilefast.guard.values import Held, key_of
-from compilefast.guard.walk import Walk
+from compilefast.guard.walk import Walk, ignored_on, own_names_of
 from compilefast.runtime.weights import Weights
-from compilefast.torch_internals import MODULE_HOOKS
+from compilefast.torch_internals import MODULE_CONTENTS, MODULE_HOOKS
 
 
 class Snapshot:
-    def __init__(
-        self,
-        module: nn.Module,
-        why_unsupported: Callable[[nn.Module], str | None] = lambda _: None,
-        ignored: tuple[str, ...] = (),  # names of attributes
-    ) -> None:
-        walk = Walk(module, why_unsupported, ignored)
+    def __init__(self, module: nn.Module, rules: Rules | None = None) -> None:
+        rules = rules or Rules()
+        walk = Walk(module, rules)
         self.refusal = walk.refusal  # what rules a recording out, whatever a call would run
+        self.vouched = walk.vouched
         self.rows, self.tensor_rows = walk.rows, walk.tensor_rows
         self.has_custom_code = walk.has_custom_code
         # Equal for two states that record the same graph, whatever their weights' values.
         digest = hashlib.blake2b(repr([(row.names, row.values) for row in walk.rows]).encode()).digest()
         self.structure = Structure(digest, Held(*walk.held))
-        self.weights = Weights(walk.tensors)
+        self.weights = Weights(walk.tensors, walk.holes)
         self.classes = frozenset(walk.classes)
         # The root has to stay free to die, so it is asked at each check.
-        self._references = References([holder for holder in walk.holders if holder is not module])
-        self._root = Identities(_contents_of(module))
+        self._references = References(walk.holders)
+        self._ignored, self._bindings = ignored_on(rules, is_root=True), walk.bindings
+        self._root = Identities(self._contents_of(module))
         self._arrays, self._array_keys = walk.arrays, list(map(key_of, walk.arrays))
         self._hooks, self._hook_counts = walk.hooks, list(map(len, walk.hooks))
 
@@ -49,12 +47,18 @@ class Snapshot:
     def has_same_objects(self, module: nn.Module) -> bool:
         return (
             self._references.are_unchanged()
-            and self._root.are_still(_contents_of(module))
+            and self._root.are_still(self._contents_of(module))
             and list(map(key_of, self._arrays)) == self._array_keys
         )
 
     def no_hook_was_added(self) -> bool:
         return list(map(len, self._hooks)) == self._hook_counts
+
+    def _contents_of(self, module: nn.Module) -> tuple[Any, ...]:
+        attributes = vars(module)
+        names = (*own_names_of(tuple(attributes), self._ignored), *MODULE_CONTENTS)
+        bound = (table.get(name) for table, name in self._bindings)
+        return type(module), *names, *map(attributes.get, names), *bound
 
 
 class Structure(bytes):
@@ -71,9 +75,7 @@ class Structure(bytes):
 def outline(module: nn.Module) -> int:
     """Most likely the same only while no layer's attributes or hooks change. It keeps nothing alive."""
     tables = operator.itemgetter(*MODULE_HOOKS)
-    dicts = (table for layer in module.modules() for table in (vars(layer), *tables(vars(layer))))
-    return hash(tuple(map(id, chain.from_iterable(table.values() for table in dicts))))
-
-
-def _contents_of(module: nn.Module) -> tuple[Any, ...]:
-    return type(module), *vars(module).values()
+    root, *layers = map(vars, module.modules())
+    own = [value for name, value in root.items() if name != "forward"]  # that is stood in for at each call
+    dicts = (table for layer in layers for table in (layer, *tables(layer)))
+    return hash(tuple(map(id, chain(own, *(table.values() for table in dicts)))))

@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import os
 import sys
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 LIBRARIES = ("torch", "diffusers", "transformers", "peft")
@@ -40,6 +40,14 @@ def is_trusted(code: CodeType, namespace: dict[str, Any]) -> bool:
             return True
         file = str(namespace.get("__file__")) if code.co_name.startswith("__") else file
     return _lies_in(file, (*LIBRARIES, *_HELPERS, *_OWN)) or is_opaque(code)
+
+
+def is_trusted_module(module: ModuleType) -> bool:
+    return not is_foreign_extension(module.__name__)
+
+
+def custom_code(name: str) -> str:
+    return f"custom Python code may have side effects ({name})"
 
 
 def is_trusted_builtin(function: Any) -> bool:

@@ -6,21 +6,20 @@ import logging
 import operator
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from compilefast.guard.references import rounded
-from compilefast.guard.trust import is_trusted, is_trusted_builtin
+from compilefast.guard.rules import Rules, is_custom
 from compilefast.guard.values import ARRAYS, key_of
+from compilefast.guard.vouched import Binding, globals_named_by, own_functions, vouched_code
 from compilefast.runtime.weights import is_plain_tensor
 from compilefast.torch_internals import (
     CALL_SLOT,
     MODULE_CONTENTS,
     MODULE_HOOKS,
-    is_torch_compiled,
     registry_entries,
 )
 
@@ -60,30 +59,42 @@ def first_difference(before: list[Row], after: list[Row]) -> str | None:
 class Walk:
     """Breadth first, so that no chain of objects is too long for it."""
 
-    def __init__(
-        self, root: nn.Module, why_unsupported: Callable[[nn.Module], str | None], ignored: tuple[str, ...]
-    ) -> None:
+    def __init__(self, root: nn.Module, rules: Rules) -> None:
+        """What is around the root's own `forward` is left out, as it is of a recording."""
         self.rows: list[Row] = []
         self.tensors: list[Tensor] = []
         self.tensor_rows: list[int] = []
+        self.holes: list[nn.Module] = []
         self.holders: list[Any] = []  # the objects and containers that must keep their contents
+        self.bindings: list[Binding] = []  # and the globals of vouched code, which must keep their values
         self.held: list[Any] = []  # those that are described by their addresses
         self.arrays: list[Any] = []  # nothing reports a write to one, so each check reads them
         self.hooks: list[dict[Any, Any]] = []
         self.classes: set[type] = set()
+        self.vouched = vouched_code(rules.trusted)
         self.has_custom_code = False  # a hint only: what counts is what a call runs
         self.refusal: str | None = None
-        self._why_unsupported = why_unsupported
-        self._ignored = ignored
+        self._rules = rules
         self._numbers = {id(root): (0,)}
         self._queue: list[tuple[Any, int, Any]] = [(root, 0, "")]
+        starts = []
         for value, parent, name in self._queue:
+            starts.append(len(self.holders))
             names, values = self._open(value)
             described = list(map(self._describe, values, names))
             self.rows.append(Row(parent, name, names, described))
-            if self.refusal:  # what was seen so far holds the cause, and will show when it is gone
+            if self.refusal:
+                self._keep_only_the_cause([*starts, len(self.holders)])
                 break
         del self._queue
+
+    def _keep_only_the_cause(self, starts: list[int]) -> None:
+        """What leads to it will show when it is gone."""
+        path = [len(self.rows) - 1]
+        while path[-1]:
+            path.append(self.rows[path[-1]].parent)
+        self.holders = [holder for row in path for holder in self.holders[starts[row] : starts[row + 1]]]
+        self.tensors, self.tensor_rows, self.holes, self.arrays, self.hooks = [], [], [], [], []
 
     def _describe(self, value: Any, name: Any) -> Any:
         if type(value) in _EXACT_VALUES:
@@ -114,25 +125,30 @@ class Walk:
         return tuple(parts), parts.values()
 
     def _open_module(self, module: nn.Module) -> tuple[tuple[Any, ...], Iterable[Any]]:
-        attributes = vars(module)
-        self.holders += (module, attributes)
+        attributes, rules, is_root = vars(module), self._rules, not self.rows
+        tables = () if is_root else _hooks_of(attributes)
+        self.holders += () if is_root else (module, attributes, *tables)
         # It is never called, so only its entries matter. Most modules that a LoRA adds are of this kind.
         if entries := registry_entries(module):
             return (entries,), (attributes[entries],)
+        if not is_root and rules.is_hole(module):
+            self.holes.append(module)
+            forms = [(tuple(weight.shape), weight.dtype) for weight in module.parameters()]
+            return ("identity of its class", "its weights' forms"), (self._hold(type(module)), repr(forms))
         self.classes.add(type(module))
-        if isinstance(module, torch.jit.ScriptModule) or (self.rows and is_torch_compiled(module)):
-            self.refusal = f"a submodule is compiled on its own ({type(module).__name__})"
+        around = None if is_root else rules.why_not_around(module, self.vouched)
+        self.refusal = around or rules.why_not_inside(module, self.vouched)
+        if self.refusal:  # undoing a patch of a class may end it
+            helpers = map(type, rules.library.helpers_of(module))
+            self.holders += [vars(base) for kind in (type(module), *helpers) for base in kind.__mro__[:-1]]
             return (), ()
-        self.refusal = self._why_unsupported(module)
-        self.hooks += (tables := _hooks_of(attributes))
-        self.holders += (*tables, *(attributes[name] for name in MODULE_CONTENTS if not attributes[name]))
-        own_names = _own_names(tuple(attributes), self._ignored)
+        self.hooks += tables
+        self.holders += (attributes[name] for name in MODULE_CONTENTS if not attributes[name])
+        own_names = own_names_of(tuple(attributes), ignored_on(rules, is_root))
         names = ("__class__", *own_names, *filter(attributes.get, MODULE_CONTENTS))
         values = [type(module), *map(attributes.__getitem__, names[1:])]
         if not any(tables):
             return names, values
-        for hook in (hook for table in tables for hook in table.values()):
-            self._require_watchable(hook)
         # Without their keys, which are serial numbers.
         return (*names, "hooks"), [*values, tuple(tuple(table.values()) for table in tables)]
 
@@ -152,16 +168,16 @@ class Walk:
             return {"__func__": value.__func__, "__self__": value.__self__}
         if isinstance(value, functools.partial):
             return {"func": value.func, "args": value.args, "keywords": value.keywords}
-        if isinstance(value, types.FunctionType) and is_trusted(value.__code__, value.__globals__):
-            cells = dict(enumerate(value.__closure__ or ()))
-            return {"__code__": self._hold(value.__code__), **cells}
+        if isinstance(value, types.FunctionType) and not is_custom(value, self.vouched):
+            return self._parts_of_function(value)
         if isinstance(value, types.CellType):
             self.holders.append(value)
             return dict(enumerate(gc.get_referents(value)))  # nothing, if it is empty
         if isinstance(value, ARRAYS):
             self.arrays.append(value)
             return {"values": repr(key_of(value) or self._hold(value))}
-        if _is_custom(value):  # its class may be a library's, patched for a while
+        # Calling it is refused, so its own state does not matter. Its class may be patched for a while.
+        if is_custom(value, self.vouched):
             self.has_custom_code = True
             return {"identity": self._hold(value), "__class__": type(value)}
         if isinstance(value, _NEVER_READ):
@@ -189,9 +205,11 @@ class Walk:
         self.holders.append(vars(kind))
         parts: dict[Any, Any] = {"identity": self._hold(kind), **dict(enumerate(kind.__bases__))}
         for name, part in vars(kind).items():
-            if callable(part) or hasattr(type(part), "__get__"):
+            if own := [f for f in own_functions(part) if self._is_vouched(f)] if self.vouched else []:
+                parts[name] = tuple(own)
+            elif callable(part) or hasattr(type(part), "__get__"):
                 parts[name] = self._hold(part)
-                self.has_custom_code |= _is_custom(part)
+                self.has_custom_code |= is_custom(part, self.vouched)
             elif not name.startswith("__"):
                 parts[name] = part if key_of(part) or isinstance(part, Tensor) else self._hold(part)
         return parts
@@ -200,21 +218,23 @@ class Walk:
         self.held.append(value)
         return id(value)
 
-    def _require_watchable(self, hook: Any) -> None:
-        while isinstance(hook, functools.partial):
-            hook = hook.func
-        if isinstance(hook, types.MethodWrapperType) or (
-            isinstance(hook, types.BuiltinFunctionType) and not is_trusted_builtin(hook)
-        ):
-            self.refusal = f"custom Python code may have side effects ({hook.__qualname__})"
+    def _is_vouched(self, value: Any) -> bool:
+        return isinstance(value, types.FunctionType) and bool(self.vouched) and value.__code__ in self.vouched
+
+    def _parts_of_function(self, function: types.FunctionType) -> dict[Any, Any]:
+        parts: dict[Any, Any] = {"__code__": self._hold(function.__code__)}
+        parts |= enumerate(function.__closure__ or ())
+        if not self._is_vouched(function):
+            return parts
+        bindings = globals_named_by(function)
+        self.bindings += bindings
+        named = {f"{table.get('__name__')}.{name}": table[name] for table, name in bindings}
+        return parts | named | {"defaults": function.__defaults__, "keywords": function.__kwdefaults__}
 
 
-def _is_custom(value: Any) -> bool:
-    """Whether calling it runs untrusted code. That is refused anyway, so its own state does not matter."""
-    function = value if isinstance(value, types.FunctionType) or not callable(value) else type(value).__call__
-    return isinstance(function, types.FunctionType) and not is_trusted(
-        function.__code__, function.__globals__
-    )
+def ignored_on(rules: Rules, is_root: bool) -> tuple[str, ...]:
+    library = rules.library
+    return (*library.bookkeeping, *library.wrapping, "forward") if is_root else library.bookkeeping
 
 
 @functools.lru_cache(maxsize=1024)
@@ -224,7 +244,7 @@ def _slots_of(kind: type) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _own_names(names: tuple[str, ...], ignored: tuple[str, ...]) -> list[str]:
+def own_names_of(names: tuple[str, ...], ignored: tuple[str, ...]) -> list[str]:
     """A module's attributes, without what PyTorch and this package keep on it."""
     bookkeeping = {*vars(nn.Module()), *ignored, *[CALL_SLOT] * (OWN_ATTRIBUTE in names)} - {"training"}
     return [name for name in names if name not in bookkeeping and not name.startswith(OWN_ATTRIBUTE)]

@@ -1,7 +1,7 @@
 """Watch an ordinary call, in this thread alone, for the Python code that it runs."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import CodeType, FrameType
 from typing import Any
 
@@ -10,7 +10,8 @@ from compilefast.guard.trust import is_foreign_extension, is_library, is_opaque,
 
 
 class Evidence:
-    def __init__(self) -> None:
+    def __init__(self, vouched: Collection[CodeType] = ()) -> None:
+        self._vouched = vouched
         self.foreign: str | None = None  # the name of the first untrusted function that ran
         self.library_code: list[tuple[CodeType, dict[str, Any]]] = []  # each with its globals
         self._judged: dict[int, CodeType] = {}  # by address, since hashing a code object reads all of it
@@ -24,11 +25,12 @@ class Evidence:
 
     def _judge(self, frame: FrameType) -> None:
         code = frame.f_code
-        if not is_trusted(code, frame.f_globals):
+        is_vouched = bool(self._vouched) and code in self._vouched
+        if not is_vouched and not is_trusted(code, frame.f_globals):
             if self.foreign is None and _is_an_aside(frame):
                 return  # the same code may yet run as part of the call
             self.foreign = self.foreign or code.co_qualname
-        elif is_library(code):
+        elif is_vouched or is_library(code):
             if _is_an_aside(frame):
                 return
             self.library_code.append((code, frame.f_globals))
@@ -49,10 +51,15 @@ def watch(function: Callable[[], Any], evidence: Evidence) -> Any:
         install(None)
 
 
+def unwatched(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For what a replay calls as it is."""
+    return function(*args, **kwargs)
+
+
 def _is_an_aside(frame: FrameType | None) -> bool:
-    """Whether it runs for an import, a log message or a signal, which only happened to come now."""
+    """Whether it runs unwatched, or for an import, a log message or a signal that happened to come now."""
     while frame and frame.f_code is not watch.__code__:
-        if is_opaque(frame.f_code) or _may_handle_signal(frame):
+        if frame.f_code is unwatched.__code__ or is_opaque(frame.f_code) or _may_handle_signal(frame):
             return True
         frame = frame.f_back
     return False

@@ -61,6 +61,8 @@ PASSES = (
     _load("fp8.fp8_conv:quantize_convs", loop_only=True, fp8_only=True),
     _load("fp8.fp8_linear:quantize_linears", loop_only=True, fp8_only=True),
     _load("fp8.fp8_blocks:quantize_blocks", loop_only=True, fp8_only=True),
+    # It hides linear layers from any that would follow.
+    _load("attention.joint_projections:project_in_place"),
 )
 # What `disable` takes. The last three rewrite no graph: they change what happens around it.
 PASS_NAMES = (*(each.name for each in PASSES), "overlap_controlnet", "host_timesteps", "image_conversion")

@@ -31,7 +31,7 @@ def is_diffusers_own(target: Any, *names: str) -> bool:
 
 
 def is_pipeline(target: Any) -> bool:
-    return "DiffusionPipeline" in diffusers_classes(target)
+    return not {"DiffusionPipeline", "ModularPipeline"}.isdisjoint(diffusers_classes(target))
 
 
 def pipelines_in(target: Any) -> dict[str, Any]:

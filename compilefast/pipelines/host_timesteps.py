@@ -11,7 +11,7 @@ from torch import Tensor
 from compilefast.pipelines.components import is_diffusers_own
 from compilefast.pipelines.stand_in import StandIn
 from compilefast.runtime.capture import caller_is_capturing
-from compilefast.runtime.reuse import continues
+from compilefast.runtime.loop import continues
 from compilefast.torch_internals import shares_storage, version_of
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType, ModuleType
 from typing import Any
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from compilefast.engines.role import Role
-from compilefast.pipelines.components import Part, diffusers_classes, is_diffusers_own
+from compilefast.pipelines import hooks
+from compilefast.pipelines.components import Part, diffusers_classes, is_diffusers_own, is_pipeline
 
 # One VAE pass covers at most this many pixels, or one image. That fills a GPU, and keeps a large
 # batch under the 2^31 elements at which library kernels fail.
@@ -25,19 +26,23 @@ _XFORMERS_AS_SDPA = {
 
 @dataclasses.dataclass(frozen=True)
 class LibraryRole(Role):
-    # A pipeline leaves an empty registry of hooks after its first image. One with hooks is refused below.
-    bookkeeping: tuple[str, ...] = ("_diffusers_hook",)
     came_with_pipeline: bool = False
 
+    # A pipeline leaves an empty registry of hooks after its first image. One with hooks is seen below.
+    bookkeeping = ("_diffusers_hook",)
+    wrapping = ("_hf_hook", "_old_forward")
+    is_pipeline = staticmethod(is_pipeline)
+    why_wrapped = staticmethod(hooks.why_wrapped)
+    moves_weights = staticmethod(hooks.moves_weights)
+    places_of_forward = staticmethod(hooks.places_of_forward)
+    holds_own_weights = staticmethod(hooks.holds_own_weights)
+
     def why_unsupported(self, layer: nn.Module) -> str | None:
-        attributes = vars(layer)
-        if "_hf_hook" in attributes:
-            return "accelerate moves its weights or inputs (CPU offload or device_map)"
-        if hooks := getattr(attributes.get("_diffusers_hook"), "hooks", None):
-            names = dict.fromkeys(name.partition("---")[0].replace("_", " ") for name in hooks)
-            return f"a diffusers hook is on ({', '.join(names)})"
-        is_sliced = type(attributes.get("processor")).__name__.startswith("SlicedAttn")
+        is_sliced = type(vars(layer).get("processor")).__name__.startswith("SlicedAttn")
         return "attention slicing is enabled" if is_sliced else None
+
+    def helpers_of(self, layer: nn.Module) -> Iterable[Any]:
+        return [vars(layer)["processor"]] if "processor" in vars(layer) else ()
 
     def prepare(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
         """transformers hooks a model's layers when it is first asked for their outputs, as SDXL does."""
@@ -93,35 +98,33 @@ def _is_plain_attention(layer: Any) -> bool:
     return bool(layer.scale_qk) and layer.norm_q is None and layer.norm_k is None
 
 
-_CONDITIONING = frozenset(
-    (
-        "encoder_hidden_states",
-        "encoder_attention_mask",
-        "attention_mask",
-        "added_cond_kwargs",
-        "cross_attention_kwargs",
-        "class_labels",
-        "timestep_cond",
-        "controlnet_cond",
-        "conditioning_scale",
-    )
-)
+_TIMESTEPS = ("timestep", "timesteps", "timestep_ratio", "t")
 _RESIDUALS = frozenset(("down_block_additional_residuals", "mid_block_additional_residual"))
-# The models whose loops can be followed. Any other is recorded just the same, with nothing hoisted.
-_LOOP_ROLES = {
-    "UNet2DConditionModel": LibraryRole("timestep", _CONDITIONING, (("timestep", (int, float)),), _RESIDUALS),
-    "UNet2DModel": LibraryRole("timestep", _CONDITIONING, (("timestep", (int,)),)),  # it truncates a float
-    "ControlNetModel": LibraryRole(
-        "timestep",
-        _CONDITIONING,
-        (("timestep", (int, float)), ("conditioning_scale", (int, float))),
-        feeds_unet=True,
-    ),
+_NUMBERS = {
+    "UNet2DConditionModel": (("timestep", (int, float)),),
+    "UNet2DModel": (("timestep", (int,)),),  # it truncates a float
+    "ControlNetModel": (("timestep", (int, float)), ("conditioning_scale", (int, float))),
 }
 
 
 def role_of(part: Part, came_with_pipeline: bool = False) -> LibraryRole:
+    """A denoiser is whatever takes a timestep.
+
+    Any argument but that, the first and a ControlNet's residuals is taken for conditioning. What depends on
+    one that does change at each step is just computed again.
+    """
     classes = diffusers_classes(part.module)
     is_vae_half = part.is_vae_half or is_diffusers_own(part.module, "Encoder", "Decoder")
-    role = next((_LOOP_ROLES[name] for name in classes if name in _LOOP_ROLES), LibraryRole())
-    return dataclasses.replace(role, is_vae_half=is_vae_half, came_with_pipeline=came_with_pipeline)
+    others = list(inspect.signature(type(part.module).forward).parameters)[2:]
+    timestep = next((name for name in _TIMESTEPS if name in others), None)
+    if timestep is None or is_vae_half or not classes:
+        return LibraryRole(is_vae_half=is_vae_half, came_with_pipeline=came_with_pipeline)
+    return LibraryRole(
+        timestep,
+        conditioning=frozenset(others) - _RESIDUALS - {timestep},
+        numbers=next((_NUMBERS[name] for name in classes if name in _NUMBERS), ()),
+        late=_RESIDUALS,
+        feeds_unet="ControlNetModel" in classes,
+        is_unet=any("UNet" in name and not name.endswith("Mixin") for name in classes),
+        came_with_pipeline=came_with_pipeline,
+    )

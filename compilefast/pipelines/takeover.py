@@ -75,8 +75,14 @@ def _check(target: Any, parts: list[Part], options: Options) -> None:
         is_refused = part.component in _NEVER_TORCH_COMPILED or not is_pipeline(target)
         if is_refused and is_torch_compiled(part.module):
             raise ValueError(f"{part.name} is already compiled by torch.compile; pass the original module")
-    if options.precision == "fp8" and not any(role_of(part).timestep for part in parts):
-        raise ValueError("precision='fp8' needs a UNet or a ControlNet")
+    roles = list(map(role_of, parts))
+    if options.precision == "fp8" and not any(role.timestep for role in roles):
+        raise ValueError("precision='fp8' needs a UNet or a ControlNet, or a diffusion transformer")
+    if options.step_cache > 1 and not any(role.is_unet for role in roles):
+        raise ValueError(
+            "step_cache needs a UNet. For a transformer, use one of diffusers' own caches, as in "
+            "pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig())"
+        )
 
 
 def _install(part: Part, options: Options, came_with_pipeline: bool) -> None:

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,21 +13,30 @@ from compilefast.graph.nodes import Spec
 from compilefast.torch_internals import copy_many
 
 
+@dataclass(eq=False)
+class Buffer:
+    """It knows what it holds: a value made by `recipe`, from what `mark` stands for."""
+
+    tensor: Tensor
+    mark: object = None
+    recipe: bytes | None = None
+
+
 class Buffers:
     """A buffer lives as long as some execution uses it. All sizes thus share the derived weights."""
 
     def __init__(self) -> None:
-        self._alive: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+        self._alive: weakref.WeakValueDictionary[Any, Buffer] = weakref.WeakValueDictionary()
 
-    def take(self, wanted: Sequence[tuple[Spec, torch.memory_format]]) -> list[Tensor]:
+    def take(self, wanted: Sequence[tuple[Hashable, Spec, torch.memory_format]]) -> list[Buffer]:
+        """Each is named with the group that shares it."""
         taken: Counter[Any] = Counter()
         buffers = []
-        for spec, layout in wanted:
-            taken[spec, layout] += 1
-            key = (spec, layout, taken[spec, layout])
-            buffer = self._alive.get(key)
+        for kind in wanted:
+            taken[kind] += 1
+            buffer = self._alive.get((kind, taken[kind]))
             if buffer is None:
-                buffer = self._alive[key] = allocate(spec, layout)
+                buffer = self._alive[kind, taken[kind]] = Buffer(allocate(*kind[1:]))
             buffers.append(buffer)
         return buffers
 

@@ -1,96 +1,168 @@
 """A program bound to one set of weight addresses: its static buffers and its CUDA graphs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from compilefast.graph.nodes import Spec, Stage
+from compilefast.graph.stages import Depth, Segment
 from compilefast.runtime.buffers import Buffers, copy_all, layout_of
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import CudaGraph, capture
-from compilefast.runtime.overlap import Moment, find_mark, now
+from compilefast.runtime.occasion import Occasion
+from compilefast.runtime.overlap import Moment, find_mark
 from compilefast.runtime.program import Program
 from compilefast.runtime.streams import OwnStream
 
+# Each has its own copy of what depends on the conditioning. Any further ones take turns at the last.
+_MOST_BRANCHES = 3
+
+
+def lane_of(occasion: Occasion) -> int:
+    return min(occasion.branch.number, _MOST_BRANCHES - 1) if occasion.terms.in_loop else 0
+
 
 class Execution:
-    def __init__(self, program: Program, call: Call, buffers: Buffers, use_graphs: bool) -> None:
+    def __init__(
+        self, program: Program, call: Call, occasion: Occasion, buffers: Buffers, use_graphs: bool
+    ) -> None:
         self.program = program
-        self.graphs: dict[Stage, CudaGraph] = {}
+        self.graphs: dict[Segment, CudaGraph] = {}
         self.wants_capture = use_graphs and program.stages.on_one_gpu and all(t.is_cuda for t in call.tensors)
         self.shortfall = program.why_no_kernels  # why it runs slower than it should
         self.runs = 0
-        slots = [(spec, torch.contiguous_format) for spec in program.stages.slots]
-        inputs = [(Spec.of(t), layout_of(t)) for t in call.tensors] if self.wants_capture else []
-        taken = buffers.take([*slots, *inputs])
-        self._slots, self._static_inputs = taken[: len(slots)], taken[len(slots) :]
         self._static_outputs: list[Tensor] = []
-        self._opening: CudaGraph | None = None
-        self._last_run: Moment | None = None
-
-    def run(self, weights: list[Tensor], call: Call, first_stage: Stage) -> list[Tensor]:
-        """The outputs are good only until the module's next run."""
-        self.runs += 1
-        stale = [
-            i for i in range(len(call.tensors)) if first_stage < Stage.STEP or i not in call.conditioning
+        # Derived weights are shared by a module's sizes and branches, and inputs of the step by everyone.
+        stages, lane = program.stages, (occasion.owner, lane_of(occasion))
+        derived = {n for each in stages.segments if each.label.stage is Stage.WEIGHTS for n in each.slots}
+        slots = [
+            ((occasion.owner,) if number in derived else lane, spec, torch.contiguous_format)
+            for number, spec in enumerate(stages.slots)
         ]
-        if first_stage is Stage.STEP and self._open_early(call, [i for i in stale if i not in call.late]):
-            self._copy_in(call, call.late)
-            self.graphs[Stage.STEP].replay()
-        elif self.graphs:
-            self._copy_in(call, stale)
-            for stage, graph in self.graphs.items():
-                if stage is Stage.STEP and self._opening:
-                    self._opening.replay()
-                if stage >= first_stage:
-                    graph.replay()
-        else:
-            self._copy_in(call, stale)
-            return self.program.stages.run(self._tensors(weights, call), first_stage)
-        if self._opening:
-            self._last_run = now(self._opening.site.stream.device)
-        return self._static_outputs
+        inputs = [
+            (lane if index in call.conditioning else (), Spec.of(tensor), layout_of(tensor))
+            for index, tensor in enumerate(call.tensors if self.wants_capture else ())
+        ]
+        taken = buffers.take([*slots, *inputs])
+        self._slots, self._inputs = taken[: len(slots)], taken[len(slots) :]
 
-    def capture(
+    def run(
         self,
         weights: list[Tensor],
         call: Call,
-        site: OwnStream,
-        sibling: CudaGraph | None,
-    ) -> None:
-        stages, tensors = self.program.stages, self._tensors(weights, call)
-        graphs, opening = {}, None
-        for stage, function in stages.functions.items():
-            if stage is Stage.STEP and stages.opening:
-                sibling, handed_on = capture(functools.partial(stages.opening, tensors), site, sibling)
-                opening, tensors = sibling, [*tensors, *handed_on]
-            sibling, outputs = capture(functools.partial(function, tensors), site, sibling)
-            graphs[stage] = sibling
-        self.graphs, self._opening, self._static_outputs = graphs, opening, outputs
+        occasion: Occasion,
+        weights_mark: object,
+        idle_since: Moment | None = None,  # the end of the latest run on these buffers and this pool
+    ) -> list[Tensor]:
+        """The outputs are good only until the module's next run."""
+        self.runs += 1
+        marks = occasion.branch.mark_conditioning(call)
+        stale = [i for i, held in enumerate(self._inputs) if i not in marks or held.mark is not marks[i]]
+        tensors = None if self.graphs else self._tensors(weights, call)
+        launch = functools.partial(self._launch, tensors)
+        kept = [
+            (segment, mark)
+            for segment in self.program.stages.segments
+            if segment.label.stage < Stage.STEP
+            and not self._holds(segment, mark := (weights_mark, *map(marks.get, segment.label.reads)))
+        ]
+        is_cached = self._restore_features(occasion)
+        step = [
+            segment
+            for segment in self.program.stages.segments
+            if segment.label.stage is Stage.STEP and not (is_cached and segment.label.depth is Depth.DEEP)
+        ]
+        early = [index for index in stale if index not in call.late]
+        if self.graphs and idle_since and not kept and (ready := self._ready(call, early, idle_since)):
+            opening = [segment for segment in step if not segment.label.is_late]
+            self._run_aside(ready, functools.partial(self._copy_in, call, early, marks), opening)
+            stale, step = [index for index in stale if index in call.late], step[len(opening) :]
+        self._copy_in(call, stale, marks)
+        for segment, mark in kept:
+            self._fill(segment, mark, launch)
+        outputs = [launch(segment) for segment in step][-1]
+        if occasion.terms.step_cache > 1 and not is_cached and (features := self._features()) is not None:
+            occasion.branch.features = self.program, features.clone()
+        return outputs
+
+    def capture(self, weights: list[Tensor], call: Call, site: OwnStream, sibling: CudaGraph | None) -> None:
+        tensors, graphs = self._tensors(weights, call), {}
+        for segment in self.program.stages.segments:
+            sibling, outputs = capture(functools.partial(segment, tensors), site, sibling)
+            graphs[segment] = sibling
+        self.graphs, self._static_outputs = graphs, outputs
         self.wants_capture, self.shortfall = False, self.program.why_no_kernels
 
-    def _open_early(self, call: Call, needed: list[int]) -> bool:
-        """Run the step's opening beside what the caller's stream is busy with, if that is proven safe."""
-        if self._opening is None or self._last_run is None:
+    def own_tensors(self) -> list[Tensor]:
+        return [*(each.tensor for each in (*self._inputs, *self._slots)), *self._static_outputs]
+
+    def _launch(self, tensors: list[Any] | None, segment: Segment) -> list[Tensor]:
+        if tensors is not None:
+            return segment(tensors)
+        self.graphs[segment].replay()
+        return self._static_outputs
+
+    def _holds(self, segment: Segment, mark: object) -> bool:
+        recipes = self.program.stages.recipes
+        return all(self._slots[n].mark == mark and self._slots[n].recipe == recipes[n] for n in segment.slots)
+
+    def _fill(self, segment: Segment, mark: object, launch: Callable[[Segment], Any]) -> None:
+        for number in segment.slots:  # a failure half way leaves them in no known state
+            self._slots[number].mark = None
+        launch(segment)
+        for number in segment.slots:
+            self._slots[number].mark, self._slots[number].recipe = mark, self.program.stages.recipes[number]
+
+    def _features(self) -> Tensor | None:
+        """The slot of the step cache. Other loops use it too, so each keeps a copy."""
+        deep = (each for each in self.program.stages.segments if each.label.depth is Depth.DEEP)
+        slot = next((self._slots[number] for segment in deep for number in segment.slots), None)
+        if slot is None:
+            return None
+        slot.mark = None
+        return slot.tensor
+
+    def _restore_features(self, occasion: Occasion) -> bool:
+        """Whether this step does without its deep segments."""
+        branch = occasion.branch
+        if branch.step % occasion.terms.step_cache == 0 or not branch.features:
             return False
-        ready = find_mark([call.tensors[i] for i in needed], self._last_run)
-        if ready is None:
+        (program, features), slot = branch.features, self._features()
+        if program is not self.program or slot is None:
             return False
-        graph, side = self._opening, self._opening.site.stream
+        slot.copy_(features)
+        return True
+
+    def _ready(self, call: Call, needed: list[int], idle_since: Moment) -> torch.cuda.Event | None:
+        has_opening = self.program.stages.has_opening
+        return find_mark([call.tensors[i] for i in needed], idle_since) if has_opening else None
+
+    def _run_aside(
+        self, ready: torch.cuda.Event, copy_in: Callable[[], None], opening: list[Segment]
+    ) -> None:
+        """Run the step's opening beside what the caller's stream is busy with."""
+        side = next(iter(self.graphs.values())).site.stream
         side.wait_event(ready)
         try:
             with torch.cuda.stream(side):
-                self._copy_in(call, needed)
-                graph.replay()
+                copy_in()
+                for segment in opening:
+                    self.graphs[segment].replay()
         finally:
             torch.cuda.current_stream(side.device).wait_stream(side)
-        return True
 
-    def _copy_in(self, call: Call, indices: Sequence[int]) -> None:
-        if self._static_inputs:
-            copy_all([self._static_inputs[i] for i in indices], [call.tensors[i] for i in indices])
+    def _copy_in(self, call: Call, indices: Iterable[int], marks: dict[int, object]) -> None:
+        pairs = [(self._inputs[index], index) for index in indices]
+        for buffer, _ in pairs:
+            buffer.mark = None
+        copy_all([buffer.tensor for buffer, _ in pairs], [call.tensors[index] for _, index in pairs])
+        for buffer, index in pairs:
+            buffer.mark = marks.get(index)
 
-    def _tensors(self, weights: list[Tensor], call: Call) -> list[Tensor]:
-        return [*weights, *(self._static_inputs or call.tensors), *self.program.constants, *self._slots]
+    def _tensors(self, weights: list[Tensor], call: Call) -> list[Any]:
+        inputs = [buffer.tensor for buffer in self._inputs] or call.tensors
+        slots = (buffer.tensor for buffer in self._slots)
+        return self.program.stages.with_room([*weights, *inputs, *self.program.constants, *slots])

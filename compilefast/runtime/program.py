@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from compilefast.graph.budget import Budget, attach
-from compilefast.graph.nodes import Spec, Stage, spec
+from compilefast.graph.nodes import Spec, Stage, arguments, aten, calls_to, shape, spec
 from compilefast.graph.record import Condition, Recording
 from compilefast.graph.result import Result
 from compilefast.graph.stages import Stages, split
@@ -20,8 +20,12 @@ from compilefast.ops.dispatch import why_no_kernels
 from compilefast.ops.precompile import compile_kernels, is_kernel_op
 from compilefast.options import Options
 from compilefast.passes import FP8_PASSES, LOOP_PASSES, run_passes
+from compilefast.passes.step_cache import mark_deep_features
 from compilefast.runtime.buffers import allocate
 from compilefast.runtime.memory import budget_by_rule
+
+# What the fastest cards compute while Python launches one kernel, about 30 microseconds.
+_OPERATIONS_IN_A_LAUNCH = 2e10
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,7 @@ class Program:
     rewrites: dict[str, int]
     device: torch.device | None  # the GPU that it uses, if any
     why_no_kernels: str | None
+    is_short: bool  # whether its launches may well outlast its kernels
 
 
 def build_program(
@@ -48,20 +53,25 @@ def build_program(
     in_loop: bool,
     late: Collection[int] = (),
     most_derived_bytes: float = math.inf,
+    caches_steps: bool = False,
 ) -> Program:
     """Outside a loop no stage is kept between calls, and no pass that counts on that is run."""
     devices = [*(tensor.device for tensor in inputs), *(output.device for output in recording.result.specs)]
     gpu = next((device for device in devices if device.type == "cuda"), None)
-    budget = Budget(min(budget_by_rule(weights, gpu), most_derived_bytes))
+    budget = Budget(min(budget_by_rule(weights, gpu, options.precision == "fp8"), most_derived_bytes))
     if in_loop:
         attach(budget, recording.graph)
     placeholders = [node for node in recording.graph.nodes if node.op == "placeholder"]
     for index in conditioning:
         placeholders[len(weights) + index].meta["is_conditioning"] = True
+    if caches_steps:
+        mark_deep_features(recording.graph)
+    operations = sum(map(_operations, calls_to(recording.graph, aten.linear.default, aten.conv2d.default)))
     skip = [*options.disable, *(() if in_loop else LOOP_PASSES)]
     rewrites = run_passes(recording.graph, skip if options.precision == "fp8" else [*skip, *FP8_PASSES])
     awaited = [placeholders[len(weights) + index] for index in late if "overlap_controlnet" not in skip]
-    stages = split(recording.graph, (Stage.WEIGHTS, Stage.CONDITIONING) if in_loop else (), awaited)
+    kept = (Stage.WEIGHTS, Stage.CONDITIONING) if in_loop else ()
+    stages = split(recording.graph, len(weights), kept, awaited)
     constants = stages.constants([*weights, *inputs, *recording.literals])
     no_kernels = why_no_kernels(gpu) if gpu else None
     if gpu and not no_kernels:
@@ -73,10 +83,15 @@ def build_program(
         written_inputs=recording.written_inputs,
         conditions=recording.conditions,
         budget=budget,
-        rewrites=rewrites,
+        rewrites=rewrites | ({"step_cache": 1} if caches_steps else {}),
         device=gpu,
         why_no_kernels=no_kernels,
+        is_short=operations < _OPERATIONS_IN_A_LAUNCH * sum(stages.step_ops.values()),
     )
+
+
+def _operations(product: Node) -> int:
+    return 2 * math.prod(shape(product)) * math.prod(shape(arguments(product)[1])[1:])
 
 
 def _kernel_calls(graph: Graph) -> Iterator[Callable[[], Any]]:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from torch import Tensor
 
+from compilefast.errors import Unsupported
 from compilefast.runtime.program import Program
 
 
@@ -12,10 +13,10 @@ class Programs:
     """One key may have several programs, each for other answers to what its call reads on the host."""
 
     def __init__(self, most: int) -> None:
-        self._most = most
+        self.most = most
         self._programs: OrderedDict[Program, Hashable] = OrderedDict()
         self._by_key: dict[Hashable, list[Program]] = {}
-        self._refusals: OrderedDict[Hashable, str] = OrderedDict()
+        self._refusals: OrderedDict[Hashable, tuple[type[Unsupported], str]] = OrderedDict()
 
     def __iter__(self) -> Iterator[Program]:
         return iter(list(self._programs))
@@ -23,13 +24,16 @@ class Programs:
     def __contains__(self, program: Program) -> bool:
         return program in self._programs
 
-    def find(self, key: Hashable, weights: list[Tensor], inputs: list[Tensor]) -> Program | str | None:
-        """The program for this call, or the reason that there will be none."""
+    def find(self, key: Hashable, weights: list[Tensor], inputs: list[Tensor]) -> Program | None:
+        """The program for this call. It raises if there will be none."""
         for program in reversed(self._by_key.get(key, ())):
             if all(holds([*weights, *inputs, *program.constants]) for holds in program.conditions):
                 self._programs.move_to_end(program)
                 return program
-        return self._refusals.get(key)
+        if key in self._refusals:
+            kind, reason = self._refusals[key]
+            raise kind(reason)
+        return None
 
     def find_unconditional(self, key: Hashable) -> Program | None:
         programs = self._by_key.get(key)
@@ -41,7 +45,7 @@ class Programs:
     def add(self, key: Hashable, program: Program) -> None:
         self._programs[program] = key
         self._by_key.setdefault(key, []).append(program)
-        if len(self._programs) > self._most:
+        if len(self._programs) > self.most:
             self.remove(next(iter(self._programs)))
 
     def remove(self, program: Program) -> Hashable:
@@ -51,7 +55,7 @@ class Programs:
             del self._by_key[key]
         return key
 
-    def refuse(self, key: Hashable, reason: str) -> None:
-        self._refusals[key] = reason
-        if len(self._refusals) > self._most:
+    def refuse(self, key: Hashable, reason: str, kind: type[Unsupported] = Unsupported) -> None:
+        self._refusals[key] = kind, reason
+        if len(self._refusals) > self.most:
             self._refusals.popitem(last=False)

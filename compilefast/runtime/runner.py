@@ -1,8 +1,7 @@
-"""Build one module's programs, and run them on its buffers and CUDA graphs. The caller holds its lock."""
+"""Build programs, and run them on shared buffers and CUDA graphs. The caller holds the runner's lock."""
 
 import functools
 import math
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,21 +10,24 @@ import torch
 from torch import Tensor
 
 from compilefast.counters import Counters
-from compilefast.errors import Unsupported, is_ours, reason_of
-from compilefast.graph.nodes import Stage
+from compilefast.errors import is_ours, reason_of
+from compilefast.graph.holes import layers_in_holes
 from compilefast.graph.record import Recording
 from compilefast.locks import ProcessLock
 from compilefast.options import Options
 from compilefast.runtime import memory
-from compilefast.runtime.buffers import Buffers, allocate, copy_all
+from compilefast.runtime.buffers import Buffers
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import caller_is_capturing, why_no_graphs
 from compilefast.runtime.collector import garbage_collection_paused
 from compilefast.runtime.execution import Execution
+from compilefast.runtime.executions import Executions
 from compilefast.runtime.notes import notes_on
+from compilefast.runtime.occasion import Occasion
+from compilefast.runtime.outputs import copied_out
+from compilefast.runtime.overlap import Moment, now
 from compilefast.runtime.program import Program, build_program
 from compilefast.runtime.programs import Programs
-from compilefast.runtime.reuse import Visit, describe_visit, first_stale_stage
 from compilefast.runtime.streams import OwnStream
 from compilefast.runtime.weights import Weights
 
@@ -34,40 +36,39 @@ _read_by_callers_graphs: dict[int, Tensor] = {}  # nothing tells when those grap
 
 
 class Runner:
+    """For one module, or for all the regions of one. Those that are alike then share their programs."""
+
     def __init__(
         self,
         options: Options,
         counters: Counters,
         lock: ProcessLock,
-        in_loop: bool = False,
-        use_graphs: bool = True,
-        sets_of_weights: int = 1,  # how many modules take turns at its programs
+        sets_of_weights: int = 1,  # how many modules take turns at its programs, without saying who they are
     ) -> None:
         self.lock = lock
         self.programs = Programs(options.max_graphs)
         self.reused_weights = False  # whether the latest run went on with a loop, on unwritten weights
         self._options = options
         self._counters = counters
-        self._in_loop = in_loop
-        self._use_graphs = use_graphs and options.cuda_graphs
-        self._most_executions = options.max_graphs * sets_of_weights
-        # Where weights come and go, a capture waits until they have come back once.
-        self._first_captured_run = 1 if sets_of_weights == 1 else 2
-        self._most_derived_bytes = math.inf
-        self._executions: OrderedDict[tuple[Program, bytes], Execution] = OrderedDict()
+        self._sets_of_weights = sets_of_weights
+        self._owners = 0
+        self._sizes: dict[Hashable, tuple[int, int]] = {}  # of each one's derived weights, and of its own
+        self._derived_share = math.inf
+        self._executions = Executions(lock)
         self._buffers = Buffers()
-        self._previous: Visit | None = None
         self._capture_streams: dict[tuple[torch.device, int], OwnStream] = {}
         self._last_stream: torch.cuda.Stream | None = None
+        self._idle_since: Moment | None = None
         memory.tenants.add(self)
 
     def find(self, key: Hashable, weights: Weights, call: Call) -> Program | None:
-        found = self.programs.find(key, weights.tensors, call.tensors)
-        if isinstance(found, str):
-            raise Unsupported(found)
-        return found
+        return self.programs.find(key, weights.tensors, call.tensors)
 
-    def add(self, key: Hashable, recording: Recording, weights: Weights, call: Call) -> Program:
+    def add(
+        self, key: Hashable, recording: Recording, weights: Weights, call: Call, occasion: Occasion
+    ) -> Program:
+        self._sizes.setdefault(occasion.owner, (0, weights.nbytes))
+        terms = occasion.terms
         with _plain_mode(None):
             program = build_program(
                 recording,
@@ -75,20 +76,25 @@ class Runner:
                 call.tensors,
                 call.conditioning,
                 self._options,
-                self._in_loop,
+                terms.in_loop,
                 call.late,
-                self._most_derived_bytes,
+                min(terms.derived_share, self._derived_share) * max(1, weights.nbytes),
+                caches_steps=terms.step_cache > 1,
             )
         self.programs.add(key, program)
-        self._executions = OrderedDict(
-            item for item in self._executions.items() if item[0][0] in self.programs
-        )
+        self._executions.drop(lambda program: program not in self.programs)
         self._counters.count_compile(program.rewrites, program.stages.step_ops)
         return program
 
-    def can_replay(self, program: Program, weights: Weights) -> bool:
+    def admit(self) -> int:
+        """Make room for one more module's `max_graphs`, and return the name that it goes by here."""
+        self._owners += 1
+        self.programs.most = self._options.max_graphs * self._owners
+        return self._owners
+
+    def can_replay(self, program: Program, weights: Weights, occasion: Occasion) -> bool:
         """Whether a call is safe to run on trust, and to throw away if the module has changed."""
-        execution = self._executions.get((program, weights.addresses))
+        execution = self._executions.find(program, weights, occasion)
         return (
             execution is not None
             and bool(execution.graphs)
@@ -97,34 +103,30 @@ class Runner:
             and weights.are_in_place()
         )
 
-    def run(
-        self,
-        program: Program,
-        weights: Weights,
-        call: Call,
-        timestep: Any = None,
-        layout: torch.memory_format | None = None,  # of the outputs; None for eager's strides
-    ) -> list[Tensor]:
+    def run(self, program: Program, weights: Weights, call: Call, occasion: Occasion) -> list[Tensor]:
         """The caller's own copies of the outputs, then the new values of the inputs that are written to."""
-        own = functools.partial(copied_out, program, layout=layout)
+        own = functools.partial(copied_out, program, layout=occasion.layout)
         if torch.is_inference_mode_enabled():  # they are the caller's kind of tensor
             own = torch.inference_mode()(own)
-        with _plain_mode(program.device):
+        with _plain_mode(program.device), layers_in_holes(weights.layers):
             if program.device and caller_is_capturing():
                 return own(_run_in_callers_graph(program, weights, call))
-            key = (program, weights.addresses)
-            execution = self._executions.get(key)
-            if execution is None:
-                use_graphs = self._use_graphs and program.device is not None and not why_no_graphs()
-                execution = Execution(program, call, self._buffers, use_graphs)
-                with garbage_collection_paused():
-                    outputs = own(self._execute(execution, weights, call, timestep))
-                self._note(program)
-            else:
-                outputs = own(self._execute(execution, weights, call, timestep))
-            self._keep(key, execution)
-            # One that found no memory is tried again, at ever longer intervals.
-            is_due = execution.runs >= self._first_captured_run and execution.runs.bit_count() == 1
+            execution = self._executions.find(program, weights, occasion)
+            with ExitStack() as stack:
+                if execution is None:
+                    stack.enter_context(garbage_collection_paused())
+                    execution = self._start(program, weights, call, occasion)
+                values = self._execute(execution, weights, call, occasion)
+                given = (*call.tensors, *program.constants, *weights.tensors)
+                outputs = own(
+                    values, lasting=None if execution.graphs else [*execution.own_tensors(), *given]
+                )
+            del values
+            self._idle_since = now(program.device) if program.device and program.stages.has_opening else None
+            self._executions.keep(execution, weights, occasion, self.programs.most * self._sets_of_weights)
+            # Where weights come and go, a capture waits until they have come back once. One that found
+            # no memory is tried again, at ever longer intervals.
+            is_due = execution.runs >= min(self._sets_of_weights, 2) and execution.runs.bit_count() == 1
             if execution.wants_capture and is_due:
                 self._capture(execution, weights, call)
         if execution.shortfall:
@@ -134,49 +136,57 @@ class Runner:
 
     def release(self) -> None:
         """Give up all buffers and graphs. The programs stay."""
-        self._executions.clear()
-        self._previous = None
+        self._executions.drop()
 
     def derived_bytes(self, device: torch.device) -> int:
-        return max((p.budget.spent for p in self.programs if p.device == device), default=0)
+        most = max((p.budget.spent for p in self.programs if p.device == device), default=0)
+        return max(most, sum(derived for derived, _ in self._sizes.values())) if most else 0
 
     def holds_memory(self, device: torch.device) -> bool:
-        executions = list(self._executions.values())
         return self.derived_bytes(device) > 0 or any(
-            e.graphs and e.program.device == device for e in executions
+            execution.graphs and execution.program.device == device for execution in self._executions
         )
 
     def give_way(self, device: torch.device) -> None:
         self.release()
         if spent := self.derived_bytes(device):
-            self._most_derived_bytes = spent // 2 if spent // 2 >= _SMALLEST_BUDGET else 0
+            most = spent // 2 if spent // 2 >= _SMALLEST_BUDGET else 0
+            self._derived_share = most / sum(own for _, own in self._sizes.values())
+            self._sizes.clear()
             for program in self.programs:
-                if program.budget.spent > self._most_derived_bytes:
+                if program.budget.spent:
                     self.programs.remove(program)
-            self._counters.note(
-                "out of memory",
-                f"memory ran out, so the budget for derived weights is down to "
-                f"{self._most_derived_bytes / 2**30:.2f} GiB",
-                warn=True,
-            )
+            message = f"memory ran out, so the budget for derived weights is down to {most / 2**30:.2f} GiB"
+            self._counters.note("out of memory", message, warn=True)
 
-    def _execute(self, execution: Execution, weights: Weights, call: Call, timestep: Any) -> list[Tensor]:
+    def _start(self, program: Program, weights: Weights, call: Call, occasion: Occasion) -> Execution:
+        graphs = occasion.terms.graphs
+        wants_graphs = self._options.cuda_graphs and (
+            graphs == "always" or (graphs == "if short" and program.is_short)
+        )
+        for note in notes_on(program, wants_graphs):
+            self._counters.note(*note)
+        derived, _ = self._sizes.get(occasion.owner, (0, 0))
+        self._sizes[occasion.owner] = max(derived, program.budget.spent), weights.nbytes
+        use_graphs = wants_graphs and program.device is not None and not why_no_graphs()
+        return Execution(program, call, occasion, self._buffers, use_graphs)
+
+    def _execute(
+        self, execution: Execution, weights: Weights, call: Call, occasion: Occasion
+    ) -> list[Tensor]:
         if execution.program.device:
             self._wait_for_last_stream()
-        visit = describe_visit(execution, weights, call, timestep)
-        first_stage = first_stale_stage(self._previous, visit)
-        self._previous = None  # a failure half way leaves the shared buffers in no known state
-        values = execution.run(weights.tensors, call, first_stage)
-        self._previous, self.reused_weights = visit, first_stage > Stage.WEIGHTS
-        return values
+        mark, self.reused_weights = occasion.branch.mark_weights(occasion.owner, weights)
+        idle_since, self._idle_since = self._idle_since, None
+        return execution.run(weights.tensors, call, occasion, mark, idle_since)
 
     def _capture(self, execution: Execution, weights: Weights, call: Call) -> None:
         device: Any = execution.program.device
         # An opening runs on the stream that captured it, and goes first where it meets the other model.
-        priority = -1 if execution.program.stages.opening else 0
+        priority = -1 if execution.program.stages.has_opening else 0
         # A pool dies with its last graph, so it is found through a live one and never by its handle.
-        siblings = [e for e in self._executions.values() if e.graphs and e.program.device == device]
-        sibling = siblings[0].graphs[Stage.STEP] if siblings else None
+        siblings = [e for e in self._executions if e.graphs and e.program.device == device]
+        sibling = next(iter(siblings[0].graphs.values())) if siblings else None
         for is_last_try in (False, True):
             try:
                 if (device, priority) not in self._capture_streams:
@@ -202,33 +212,13 @@ class Runner:
             stream.wait_stream(self._last_stream)
         self._last_stream = stream
 
-    def _keep(self, key: tuple[Program, bytes], execution: Execution) -> None:
-        self._executions[key] = execution
-        self._executions.move_to_end(key)
-        if len(self._executions) > self._most_executions:
-            self._executions.popitem(last=False)
-
-    def _note(self, program: Program) -> None:
-        for note in notes_on(program, self._use_graphs):
-            self._counters.note(*note)
-
-
-def copied_out(program: Program, values: list[Tensor], layout: torch.memory_format | None) -> list[Tensor]:
-    result = program.result
-    outputs = [
-        allocate(spec, layout)
-        if layout and not result.has_views
-        else torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=spec.device)
-        for spec, strides in zip(result.specs, result.strides, strict=True)
-    ]
-    copy_all(outputs, values[: len(outputs)])
-    return [*outputs, *(value.clone() for value in values[len(outputs) :])]
-
 
 def _run_in_callers_graph(program: Program, weights: Weights, call: Call) -> list[Tensor]:
-    """Every stage, on buffers from the caller's pool: its replays must not depend on anything of ours."""
+    """Every segment, on buffers from the caller's pool: its replays must not depend on anything of ours."""
     _read_by_callers_graphs.update((id(constant), constant) for constant in program.constants)
-    return Execution(program, call, Buffers(), use_graphs=False).run(weights.tensors, call, Stage.WEIGHTS)
+    alone = Occasion()
+    execution = Execution(program, call, alone, Buffers(), use_graphs=False)
+    return execution.run(weights.tensors, call, alone, weights_mark=object())
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import array
 import functools
 import hashlib
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,8 +24,10 @@ def is_plain_tensor(tensor: Tensor) -> bool:
 
 
 class Weights:
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], layers: Sequence[nn.Module] = ()) -> None:
         self.tensors = tensors
+        self.layers = layers  # that hold their own, and are holes in a program
+        self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._facts = {read: list(map(read, tensors)) for read in (*_PLACE, *_FORM)}
         self.pointers = self._facts[Tensor.data_ptr]
         self.addresses = array.array("Q", self.pointers).tobytes()

@@ -1,11 +1,12 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
+from compilefast.graph.nodes import Stage
 from compilefast.graph.record import record
 from compilefast.options import Options
 from compilefast.passes import PASS_NAMES
+from compilefast.runtime.outputs import copied_out
 from compilefast.runtime.program import build_program
-from compilefast.runtime.runner import copied_out
 
 
 def randn(*shapes):
@@ -27,9 +28,8 @@ def compiled(function, weights, inputs, conditioning=(), disable=(), relative_er
         given = [x.clone() for x in (*weights, *fresh)]
         slots = [torch.empty(slot.shape, dtype=slot.dtype) for slot in program.stages.slots]
         tensors = [*given, *program.constants, *slots]
-        for stage in program.stages.functions.values():
-            outputs = stage(tensors)
-        outputs = stage(tensors)  # a second step must find its inputs and slots intact
+        program.stages.run(tensors)
+        outputs = program.stages.run(tensors, Stage.STEP)  # it must find its inputs and slots intact
         torch.testing.assert_close(given, [*weights, *fresh], rtol=0, atol=0)
         laid_out = copied_out(program, outputs, None)
         found, expected = program.result.build(laid_out, given), function(*weights, *fresh)

@@ -20,7 +20,7 @@ from tests.passes.helpers import compiled, randn
 from tests.passes.linear import steps as linear_steps
 from tests.passes.norm import steps as norm_steps
 
-SEEDS = range(120)
+SEEDS = range(160)
 
 
 def weight_shapes(channels):

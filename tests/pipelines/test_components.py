@@ -71,7 +71,8 @@ def test_a_pipeline_built_from_a_compiled_one_names_what_it_adds():
 
 def test_a_denoiser_in_eager_warns_once(caplog):
     pipe = compilefast.compile(tiny("sd15"))
-    pipe.unet.conv_in.register_forward_hook(lambda *_: None)
+    for layer in pipe.unet.modules():
+        layer.register_forward_hook(lambda *_: None)
     image(pipe)
     image(pipe, width=48)
     (warning,) = (record.message for record in caplog.records if record.levelno >= logging.WARNING)

@@ -2,15 +2,19 @@
 
 import contextlib
 import copy
+import re
 from unittest import mock
 
 import pytest
 import torch
 
 import compilefast
+from compilefast.bench.models import build, call_kwargs
 from compilefast.errors import FallbackError
 from compilefast.ops import dispatch, fp8
 from tests.pipelines.twins import image, tiny
+
+OTHERS = ("sd35-medium", "pixart", "wan", "qwen-image", "z-image")
 
 
 @contextlib.contextmanager
@@ -69,3 +73,36 @@ def test_follows_the_weights(device):
         second, error = check()
         assert error < 0.2 * (second - first).float().norm()
     assert compilefast.stats(fast).rewrites["fp8_linear"] > 0
+
+
+def latents(pipe, name):
+    arguments = call_kwargs(name, tiny=True, steps=2, device=pipe.device, dtype=torch.bfloat16)
+    return pipe(**arguments, output_type="latent")[0].float()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["flux", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in OTHERS)]
+)
+def test_a_transformer_follows_its_lora(name, device):
+    peft = pytest.importorskip("peft")
+    if torch.device(device).type == "cuda" and (reason := fp8.why_unfit()):
+        pytest.skip(reason)
+    eager = build(name, device=device, dtype=torch.bfloat16, tiny=True)
+    with mock.patch.object(fp8, "why_unfit", return_value=None):
+        fast = compilefast.compile(copy.deepcopy(eager), precision="fp8", strict=True)
+        plain = latents(eager, name)
+        assert 0 < (latents(fast, name) - plain).norm() < 0.08 * plain.norm()
+        layers = compilefast.stats(fast.transformer).rewrites["fp8_blocks"]
+
+        linears = [
+            path for path, layer in eager.transformer.named_modules() if type(layer) is torch.nn.Linear
+        ]
+        targets = [path for path in linears if re.search(r"attn|attention|\.ff|feed_forward|proj_mlp", path)]
+        config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=targets, init_lora_weights=False)
+        for pipe in (fast, eager):
+            torch.manual_seed(0)
+            peft.inject_adapter_in_model(config, pipe.transformer).eval()
+        adapted = latents(eager, name)
+        assert (latents(fast, name) - adapted).norm() < 0.25 * (adapted - plain).norm()
+    assert compilefast.stats(fast.transformer).rewrites["fp8_blocks"] == 2 * layers

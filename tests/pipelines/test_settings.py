@@ -160,7 +160,7 @@ def test_a_user_hook_runs_on_every_step(twins):
     def add(pipe):
         handles.append(pipe.unet.mid_block.register_forward_hook(hook))
 
-    pair.check_changes(add, undo=remove, falls_back="custom Python code")
+    pair.check_changes(add, undo=remove)
     assert calls.count(pair.fast.unet.mid_block) == 3
 
 
@@ -180,9 +180,7 @@ def test_a_custom_attention_processor(twins):
     def use(kind):
         return lambda pipe: pipe.unet.set_attn_processor(kind())
 
-    twins("sd15").check_changes(
-        use(HalvingProcessor), undo=use(AttnProcessor2_0), falls_back="HalvingProcessor"
-    )
+    twins("sd15").check_changes(use(HalvingProcessor), undo=use(AttnProcessor2_0))
 
 
 def test_a_patched_class(twins):
@@ -195,18 +193,7 @@ def test_a_patched_class(twins):
 
 
 def test_attention_slicing(twins):
-    twins("sd15").check_same(lambda pipe: pipe.enable_attention_slicing(), falls_back="attention slicing")
-
-
-@pytest.mark.parametrize("kind", ["model", "sequential"])
-def test_cpu_offload(twins, kind):
-    pair = twins("sd15")
-    if kind == "sequential" and pair.device.type == "cpu":
-        pytest.skip("accelerate cannot offload layer by layer from the CPU to the CPU")
-    first = pair.check()
-    pair.apply(lambda pipe: getattr(pipe, f"enable_{kind}_cpu_offload")(device=pair.device))
-    for _ in range(2):
-        assert distance(pair.check(falls_back="CPU offload"), first) < TOLERANCE
+    twins("sd15").check_same(lambda pipe: pipe.enable_attention_slicing())
 
 
 def test_gradients(twins):

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -72,10 +73,9 @@ def test_a_lasting_failure_is_not_tried_again(device, monkeypatch):
 
 def test_strict_raises_and_leaves_the_pipeline_usable(device):
     pair = Twins("sd15", device, strict=True)
-    with (
-        pair.fast.unet.register_forward_hook(lambda *_: None),
-        pytest.raises(FallbackError, match=r"unet.*custom"),
-    ):
+    with contextlib.ExitStack() as stack, pytest.raises(FallbackError, match=r"unet.*custom"):
+        for layer in pair.fast.unet.modules():
+            stack.enter_context(layer.register_forward_hook(lambda *_: None))
         image(pair.fast)
     pair.check()
 

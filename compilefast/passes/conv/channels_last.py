@@ -65,7 +65,11 @@ def _moved(node: Node) -> Node | None:
     if is_call(node, aten.cat.default) and arguments(node)[1] == 1:
         parts = [_to_last(node, part) for part in arguments(node)[0]]
         return emit(node, aten.cat.default, parts, -1, shape=last_shape)
-    if torch.Tag.pointwise in getattr(node.target, "tags", ()) and "memory_format" not in node.kwargs:
+    if (
+        len(space) > 1
+        and torch.Tag.pointwise in getattr(node.target, "tags", ())
+        and "memory_format" not in node.kwargs
+    ):
         moved: Any = map_arg((node.args, node.kwargs), lambda x: _to_last(node, x) if shape(x) else x)
         return emit(node, node.target, *moved[0], shape=last_shape, **moved[1])  # type: ignore[arg-type]
     return None

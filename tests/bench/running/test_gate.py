@@ -95,7 +95,7 @@ def test_a_lossy_variant_has_its_distance_beside_its_speed(measured, bench, vari
 
 @pytest.mark.slow
 def test_a_row_has_what_explain_says_of_a_smaller_budget(measured, monkeypatch):
-    monkeypatch.setattr("compilefast.runtime.program.budget_by_rule", lambda weights, device: 0)
+    monkeypatch.setattr("compilefast.runtime.program.budget_by_rule", lambda *_: 0)
     row = measured("fused")
     assert row.status == "ok" and any(note.startswith("unet: on a smaller budget") for note in row.notes)
 

@@ -117,8 +117,7 @@ CASES = [
     Case(of("CogView3PlusTransformer2DModel", **COGVIEW), cogview),
     Case(COGVIEW4, cogview),
     Case(HIDREAM, lambda d: call(
-        d.image(), d.timesteps(), d.text(), d.normal(2, BATCH, TOKENS, TEXT), d.pooled()),
-         falls_back="a shape that depends on tensor values"),
+        d.image(), d.timesteps(), d.text(), d.normal(2, BATCH, TOKENS, TEXT), d.pooled())),
     Case(OMNIGEN, omnigen, falls_back="each call changes the module (rope.inv_freq)"),
     Case(QWEN_IMAGE, qwen_image),
     Case(Z_IMAGE, z_image),

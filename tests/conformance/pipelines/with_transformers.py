@@ -78,8 +78,7 @@ CASES = [
          settings=CLIP_OF_FRAMES),
     Case(simple("MochiPipeline", videos.MOCHI.but(in_channels=12), vaes.MOCHI_VAE.but(
             latent_channels=12, latents_mean=(0.1,) * 12, latents_std=(1.5,) * 12), T5),
-         TRANSFORMER, size=(32, 48), settings=SHORT | {"num_frames": 7},
-         falls_back="a shape that depends on tensor values"),
+         TRANSFORMER, size=(32, 48), settings=SHORT | {"num_frames": 7}),
     Case(simple("LattePipeline", videos.LATTE, vaes.KL, T5, DDIM), TRANSFORMER,
          settings={"video_length": 2, "clean_caption": False}),
     Case(simple("StableAudioPipeline", videos.STABLE_AUDIO, vaes.OOBLECK, T5,

@@ -4,20 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compilefast import passes
 from compilefast.ops.attention import joint_projections
-from compilefast.passes.attention.joint_projections import project_in_place
 from tests.passes.attention.spellings import library_rms
 from tests.passes.helpers import randn, step_ops
 
 TEXT, IMAGE, SIZE, WIDTH = 3, 5, 8, 16
-
-
-@pytest.fixture(autouse=True)
-def as_the_last_pass():
-    last = passes.Pass("joint_projections", project_in_place, loop_only=False, fp8_only=False)
-    with mock.patch.object(passes, "PASSES", (*passes.PASSES, last)):
-        yield
 
 
 def block(packed=False, biased=True, text_first=True, keeps_values=False):

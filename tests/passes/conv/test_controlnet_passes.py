@@ -35,6 +35,7 @@ def test_the_opening_does_without_the_late_inputs():
     weight, x, residual = randn((8, 4), (3, 4), (3, 4))
     recording = record(lambda *inputs: model(weight, *inputs), [weight], [x, residual])
     stages = build_program(recording, [weight], [x, residual], (), Options(), in_loop=True, late=[1]).stages
-    assert len(stages.opening([weight, x, None])) == 3  # the product, the cosine and the exponential
+    assert stages.has_opening
+    assert len(stages.segments[0](stages.with_room([weight, x, None]))) == 3  # product, cos and exp
     outputs = stages.run([weight, x, residual], Stage.WEIGHTS)
     torch.testing.assert_close(outputs, list(model(weight, x, residual)))

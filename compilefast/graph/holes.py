@@ -1,0 +1,54 @@
+"""A layer that a recording cannot see into, as one node: it is called at each replay, as it was then.
+
+That suits a library's layer that fetches, casts or unpacks its own weights and does nothing else.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compilefast.errors import Unsupported
+from compilefast.graph.nodes import Spec
+from compilefast.torch_internals import shares_storage
+
+_layers: ContextVar[Sequence[nn.Module]] = ContextVar("layers", default=())
+
+
+@dataclass(frozen=True, eq=False)
+class Hole:
+    """It names its layer by number, since modules that are alike share a program."""
+
+    number: int
+    result: Spec
+    takes_contiguous: bool
+    has_effects = True  # it may fetch the next layer's weights, so it is neither hoisted nor dropped
+    __name__ = "layer"
+
+    @classmethod
+    def of(cls, number: int, args: Sequence[Any], result: Any) -> "Hole":
+        x = args[0] if args else None
+        if not isinstance(x, Tensor) or type(result) is not Tensor or shares_storage(x, result):
+            raise Unsupported("a layer that holds its own weights does not make one tensor from another")
+        if any(map(torch.is_autocast_enabled, ("cuda", "cpu"))):
+            raise Unsupported("a layer that holds its own weights is called under autocast")
+        return cls(number, Spec.of(result), x.is_contiguous())
+
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        output = _layers.get()[self.number](x.contiguous() if self.takes_contiguous else x, *args, **kwargs)
+        if not isinstance(output, Tensor) or Spec.of(output) != self.result:
+            raise Unsupported("a layer that holds its own weights gave a result of another form than before")
+        return output
+
+
+@contextmanager
+def layers_in_holes(layers: Sequence[nn.Module]) -> Iterator[None]:
+    token = _layers.set(layers)
+    try:
+        yield
+    finally:
+        _layers.reset(token)

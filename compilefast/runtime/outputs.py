@@ -1,0 +1,42 @@
+"""From what a program returns to tensors that are the caller's to keep."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from compilefast.runtime.buffers import allocate, copy_all
+from compilefast.runtime.program import Program
+from compilefast.torch_internals import shares_storage
+
+
+def copied_out(
+    program: Program,
+    values: list[Tensor],
+    layout: torch.memory_format | None,
+    lasting: Sequence[Tensor] | None = None,
+) -> list[Tensor]:
+    """If `lasting` is all the memory that outlives the run, any other is handed over without a copy."""
+    result, outputs, copies = program.result, [], []
+    for index, (value, spec, strides) in enumerate(zip(values, result.specs, result.strides, strict=False)):
+        if layout and not result.has_views:
+            output = allocate(spec, layout)
+        elif lasting is not None and _is_fit_to_give(value, strides, [*values[:index], *lasting]):
+            outputs.append(value.detach())
+            continue
+        else:
+            output = torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=spec.device)
+        outputs.append(output)
+        copies.append((output, value))
+    copy_all([output for output, _ in copies], [value for _, value in copies])
+    return [*outputs, *(value.clone() for value in values[len(outputs) :])]
+
+
+def _is_fit_to_give(value: Tensor, strides: tuple[int, ...], others: Sequence[Tensor]) -> bool:
+    return (
+        value.stride() == strides
+        and value.untyped_storage().nbytes() == value.nbytes
+        and value.is_inference() == torch.is_inference_mode_enabled()
+        and not (value.is_conj() or value.is_neg())
+        and not any(shares_storage(value, other) for other in others)
+    )
