@@ -57,6 +57,8 @@ class Component:
         self._names, self._announce = names, announce
         self._numbers = Numbers(role)
         self._loops = LoopFinder(role.is_pipeline)
+        if options.step_cache > 1 and role.is_unet:
+            counters.note("lossy", f"step_cache={options.step_cache} changes the image")
         self._engine: FusedEngine | InductorEngine
         self._regions: Regions | None = None
         if options.engine == "fused":
@@ -169,6 +171,7 @@ class Component:
             # A VAE's kernels outlast their launches, and a graph would hold its gigabytes for good.
             graphs="never" if self._role.is_vae_half else "always",
             step_cache=self._options.step_cache if self._role.is_unet else 1,
+            shares_blocks=self._role.timestep is not None and not self._role.is_unet,
         )
 
     def _branch(self, named: Keywords) -> Branch:

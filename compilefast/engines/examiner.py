@@ -1,19 +1,22 @@
 """Decide, from a watched call, whether a module's calls of that kind can be replayed."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from compilefast.engines.blocks import AlikeBlocks
 from compilefast.engines.fallback import Original
 from compilefast.engines.first_call import call_plainly, keep_arguments, record_call
-from compilefast.engines.interception import intercepted, outermost_slot
+from compilefast.engines.interception import Handler, Slot, intercepted, outermost_slot
 from compilefast.engines.role import Role
 from compilefast.errors import Unsettled, Unsupported
+from compilefast.graph.holes import record_hole
 from compilefast.graph.record import Recording
-from compilefast.graph.recorder import active_recorder
 from compilefast.guard.arguments import describe_call
 from compilefast.guard.rules import Rules
 from compilefast.guard.snapshot import Snapshot, outline
@@ -26,6 +29,7 @@ from compilefast.runtime.collector import garbage_collection_paused
 from compilefast.runtime.occasion import Terms
 
 _MOST_UNSETTLED = 64  # kinds of call that are remembered for changing the module
+_LONGEST_PAUSE = 256
 
 
 class Key(NamedTuple):
@@ -39,6 +43,15 @@ class Restless(Unsupported):
     """The module changes under its own calls, so no key of its would be met again."""
 
 
+@dataclass
+class _Unrest:
+    """Of one kind of call, whose latest watch saw it change the module."""
+
+    reason: str | None = None  # from the second time in a row
+    pause: int = 0  # calls between two watches, where the outline does not show the change
+    unwatched: int = 0
+
+
 class Examiner:
     def __init__(self, role: Role, rules: Rules, surroundings: Surroundings, is_region: bool = False) -> None:
         self._role = role
@@ -47,8 +60,10 @@ class Examiner:
         self._is_region = is_region
         self._restless_since: int | None = None  # the outline before a call that is running now
         self._snapshot: Snapshot | None = None
-        self._unsettled: dict[Signature, str | None] = {}  # with the reason, from the second time in a row
+        self._blocks = AlikeBlocks(rules)
+        self._unsettled: dict[Signature, _Unrest] = {}
         self._outline: int | None = None  # as the latest of those calls left it
+        self._is_changing = False  # whether that call changed it
 
     @property
     def latest(self) -> Snapshot | None:
@@ -57,7 +72,7 @@ class Examiner:
 
     def snapshot(self, module: nn.Module) -> Snapshot:
         if self._snapshot is None or not self._snapshot.still_holds(module):
-            self._snapshot = None  # or two would be alive at once
+            self.let_go()  # or two would be alive at once
             with garbage_collection_paused():
                 self._snapshot = Snapshot(module, self._rules)
         return self._snapshot
@@ -72,19 +87,21 @@ class Examiner:
 
     def refuse_if_restless(self, module: nn.Module, call: Call) -> None:
         """Spare such a module two walks and a watch at every call, until someone else changes it."""
-        reason = self._unsettled.get(call.signature) if self._unsettled else None
-        if reason and self._outline == outline(module):
-            self._restless_since = self._outline
-            raise Restless(reason)
+        unrest = self._unsettled.get(call.signature) if self._unsettled else None
+        if unrest and unrest.reason and self._outline == outline(module):
+            unrest.unwatched += 1
+            if self._is_changing or unrest.unwatched <= unrest.pause:
+                self._restless_since = self._outline
+                raise Restless(unrest.reason)
 
     def after_call(self, module: nn.Module, lets_go: bool) -> None:
         """`lets_go` is for a module whose weights are about to leave the card, and must not be held."""
         before, self._restless_since = self._restless_since, None
         if before is not None:
-            after = outline(module)
-            self._outline = None if after == before else after
+            self._outline = outline(module)
+            self._is_changing = self._outline != before
         if lets_go and self._snapshot and self._snapshot.weights.tensors:
-            self._snapshot = None
+            self.let_go()
 
     def watch(self, module: nn.Module, snapshot: Snapshot, call: Call, original: Original) -> None:
         """Make the original call, and raise unless it ran only trusted code and changed nothing."""
@@ -112,15 +129,23 @@ class Examiner:
             raise Unsupported(foreign or excess)
         original.before = before
 
-    def record(self, module: nn.Module, snapshot: Snapshot, call: Call) -> Recording:
-        holes = [
-            (outermost_slot(layer), functools.partial(_record_hole, number))
-            for number, layer in enumerate(snapshot.weights.layers)
-        ]
-        with self._role.while_recorded(module, snapshot.classes), intercepted(holes):
-            return record_call(
-                functools.partial(type(module).forward, module), snapshot.weights.tensors, call
-            )
+    def record(self, module: nn.Module, snapshot: Snapshot, shares_blocks: bool, call: Call) -> Recording:
+        def with_stand_ins(stand_ins: list[tuple[Slot, Handler]]) -> Recording:
+            with self._role.while_recorded(module, snapshot.classes), intercepted(stand_ins):
+                forward = functools.partial(type(module).forward, module)
+                return record_call(forward, snapshot.weights.tensors, call)
+
+        layers = snapshot.weights.layers
+        if shares_blocks and not layers and (blocks := self._blocks.stand_ins(module)):
+            with contextlib.suppress(Unsupported):  # the model may do more with them than a block allows for
+                return with_stand_ins(blocks)
+        return with_stand_ins(
+            [(outermost_slot(layer), functools.partial(record_hole, n)) for n, layer in enumerate(layers)]
+        )
+
+    def let_go(self) -> None:
+        """Hold none of the module's weights or layers."""
+        self._snapshot, self._blocks = None, AlikeBlocks(self._rules)
 
     def _change_since(self, before: Snapshot, versions: list[int] | None, module: nn.Module) -> str | None:
         """The path of something that is not as it was. A value that gave way to an equal one is."""
@@ -135,20 +160,17 @@ class Examiner:
         return next((path_to(after.rows, row) for row in changed), None)
 
     def _note_change(self, module: nn.Module, call: Call, foreign: str | None, change: str) -> Unsupported:
-        self._snapshot = None  # it would keep the module's caches alive
+        self.let_go()  # it would keep the module's caches alive
         self._outline = outline(module)
         if len(self._unsettled) > _MOST_UNSETTLED:
             self._unsettled.clear()
         if not foreign and call.signature not in self._unsettled:
-            self._unsettled[call.signature] = None
+            self._unsettled[call.signature] = _Unrest()
             return Unsettled(f"{Unsettled.PREFIX} changed the module, as in filling a cache ({change})")
-        reason = foreign or self._unsettled.get(call.signature) or f"each call changes the module ({change})"
-        self._unsettled[call.signature] = reason
+        unrest = self._unsettled.get(call.signature) or _Unrest()
+        reason = foreign or unrest.reason or f"each call changes the module ({change})"
+        self._unsettled[call.signature] = _Unrest(reason, min(4 * unrest.pause + 1, _LONGEST_PAUSE))
         return Restless(reason)
-
-
-def _record_hole(number: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    return active_recorder.get().call_hole(number, forward, args, kwargs)
 
 
 def _are_as_before(call: Call, before: Call) -> bool:

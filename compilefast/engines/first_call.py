@@ -24,7 +24,7 @@ def keep_arguments(call: Call) -> Call:
 
 def call_plainly(original: Callable[[], Any], call: Call, may_keep_caches: bool = False) -> str | None:
     """Make the call. Returns what it did that no replay can do."""
-    modes_before, edits = modes(), _Edits(call)
+    modes_before, edits = modes(), Edits(call)
     with inner_modules_in_eager():
         result = original()
     if modes() != modes_before:
@@ -39,7 +39,7 @@ def record_call(function: Callable[..., Any], weights: list[Tensor], call: Call)
 
     def forward(*tensors: Tensor) -> tuple[Any, dict[int, Any]]:
         own = call.on(tensors)
-        edits = _Edits(own)
+        edits = Edits(own)
         args, kwargs = own.arguments
         return function(*args, **kwargs), edits.found()
 
@@ -47,7 +47,7 @@ def record_call(function: Callable[..., Any], weights: list[Tensor], call: Call)
         return record(forward, weights, call.tensors)
 
 
-class _Edits:
+class Edits:
     def __init__(self, call: Call) -> None:
         self._given = set(map(id, call.tensors))
         self._containers = call.containers()

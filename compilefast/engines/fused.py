@@ -121,7 +121,7 @@ class FusedEngine:
                 raise
             snapshot = self.examiner.snapshot(module)
             key = self.examiner.key(snapshot, call, occasion.terms)
-        record = functools.partial(self.examiner.record, module, snapshot)
+        record = functools.partial(self.examiner.record, module, snapshot, occasion.terms.shares_blocks)
         result = run_first(self._runner, key, record, snapshot.weights, call, original, occasion)
         self._history.ran(key, snapshot.rows, is_replay=False)
         self._counters.log_recording(

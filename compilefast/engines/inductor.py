@@ -108,7 +108,7 @@ class InductorEngine:
         assert original.before is not None
         self._remember(self.examiner.key(snapshot, call, Terms()), None)
         try:
-            self.examiner.record(module, self.examiner.snapshot(module), original.before)
+            self.examiner.record(module, self.examiner.snapshot(module), False, original.before)
         except Unsupported as refusal:  # Dynamo can do more, but a second run might draw random numbers twice
             raise Unsettled(f"{Unsettled.PREFIX} is only watched: {refusal}") from None
         return original.before

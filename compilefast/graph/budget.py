@@ -5,7 +5,8 @@ best places first.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
@@ -25,6 +26,19 @@ class Budget:
 def attach(budget: Budget, graph: Graph) -> None:
     """A graph without one keeps nothing between calls, so there is nothing to pay for."""
     vars(graph)["budget"] = budget
+
+
+@contextmanager
+def lent(graph: Graph, block: Graph, copies: int) -> Iterator[None]:
+    """Let one of a graph's blocks spend its budget, if it has one."""
+    budget: Budget = vars(graph).get("budget") or Budget(0)
+    if keeps_weights(graph):
+        attach(budget, block)
+    budget.copies = copies
+    try:
+        yield
+    finally:
+        budget.copies = 1
 
 
 def keeps_weights(graph: Graph) -> bool:

@@ -3,7 +3,7 @@
 That suits a library's layer that fetches, casts or unpacks its own weights and does nothing else.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from compilefast.errors import Unsupported
 from compilefast.graph.nodes import Spec
+from compilefast.graph.recorder import active_recorder
 from compilefast.torch_internals import shares_storage
 
+_LAYER = "a layer that holds its own weights"
 _layers: ContextVar[Sequence[nn.Module]] = ContextVar("layers", default=())
 
 
@@ -29,20 +31,26 @@ class Hole:
     has_effects = True  # it may fetch the next layer's weights, so it is neither hoisted nor dropped
     __name__ = "layer"
 
-    @classmethod
-    def of(cls, number: int, args: Sequence[Any], result: Any) -> "Hole":
-        x = args[0] if args else None
-        if not isinstance(x, Tensor) or type(result) is not Tensor or shares_storage(x, result):
-            raise Unsupported("a layer that holds its own weights does not make one tensor from another")
-        if any(map(torch.is_autocast_enabled, ("cuda", "cpu"))):
-            raise Unsupported("a layer that holds its own weights is called under autocast")
-        return cls(number, Spec.of(result), x.is_contiguous())
-
-    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> list[Tensor]:
         output = _layers.get()[self.number](x.contiguous() if self.takes_contiguous else x, *args, **kwargs)
         if not isinstance(output, Tensor) or Spec.of(output) != self.result:
-            raise Unsupported("a layer that holds its own weights gave a result of another form than before")
-        return output
+            raise Unsupported(f"{_LAYER} gave a result of another form than before")
+        return [output]
+
+
+def record_hole(number: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    recorder = active_recorder.get()
+    # Outside inference mode, since the layer may keep the weights that it makes.
+    with recorder.paused(), torch.inference_mode(False), torch.no_grad():
+        result = forward(*args, **kwargs)
+    x = args[0] if args else None
+    if not isinstance(x, Tensor) or type(result) is not Tensor or shares_storage(x, result):
+        recorder.refusal = recorder.refusal or f"{_LAYER} does not make one tensor from another"
+    elif any(map(torch.is_autocast_enabled, ("cuda", "cpu"))):
+        recorder.refusal = recorder.refusal or f"{_LAYER} is called under autocast"
+    else:
+        recorder.note_call(Hole(number, Spec.of(result), x.is_contiguous()), args, [result], kwargs, [True])
+    return result
 
 
 @contextmanager

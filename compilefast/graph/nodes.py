@@ -57,7 +57,9 @@ def latest_input_stage(node: Node) -> Stage:
     if has_effects(node):
         return Stage.STEP
     stages = [source.meta["stage"] for source in node.all_input_nodes]
-    return max(stages) if stages else node.meta.get("stage", Stage.CONSTANT)
+    if not stages:
+        return node.meta.get("stage", Stage.CONSTANT)
+    return max(*stages, node.meta.get("least_stage", Stage.CONSTANT))
 
 
 def is_static(*nodes: Node | None) -> bool:

@@ -34,13 +34,28 @@ class Recording:
 
 def record(function: Callable[..., Any], weights: Sequence[Tensor], inputs: Sequence[Tensor]) -> Recording:
     """Record `function(*inputs)`. It leaves weights, inputs and random state as they were."""
+    recorder, returned, copies = run_recorded(function, weights, inputs)
+    result, outputs = _describe_result(recorder, returned, [*weights, *copies])
+    input_memories = [recorder.find(copy).memory for copy in copies]
+    written = [index for index, memory in enumerate(input_memories) if memory.node.op != "placeholder"]
+    conditions = _conditions(recorder)
+    recorder.graph.output([*outputs, *(input_memories[index].node for index in written)])
+    erase_dead_nodes(recorder.graph)
+    return Recording(recorder.graph, recorder.literals, result, written, conditions)
+
+
+def run_recorded(
+    function: Callable[..., Any], weights: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> tuple[Recorder, Any, list[Tensor]]:
+    """Returns the recorder, the function's result, and the copies of the inputs that it was given."""
     recorder = Recorder()
     with torch.inference_mode():
         # Copies tell apart a tensor that is passed twice, and take any writes.
         copies = list(map(exact_copy, inputs))
         for weight in weights:
             recorder.add_placeholder(weight, Stage.WEIGHTS)
-        input_memories = [recorder.add_placeholder(copy, Stage.STEP).memory for copy in copies]
+        for copy in copies:
+            recorder.add_placeholder(copy, Stage.STEP)
         try:
             returned = torch.compiler.disable(recorder.run)(function, copies)
         except Exception as error:
@@ -48,13 +63,7 @@ def record(function: Callable[..., Any], weights: Sequence[Tensor], inputs: Sequ
                 raise
     if recorder.refusal:
         raise Unsupported(recorder.refusal)
-
-    result, outputs = _describe_result(recorder, returned, [*weights, *copies])
-    written = [index for index, memory in enumerate(input_memories) if memory.node.op != "placeholder"]
-    conditions = _conditions(recorder)
-    recorder.graph.output([*outputs, *(input_memories[index].node for index in written)])
-    erase_dead_nodes(recorder.graph)
-    return Recording(recorder.graph, recorder.literals, result, written, conditions)
+    return recorder, returned, copies
 
 
 def exact_copy(tensor: Tensor) -> Tensor:

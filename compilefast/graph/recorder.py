@@ -7,7 +7,8 @@ replay could not stand for, it notes the reason, and lets the rest run without e
 import math
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from compilefast.errors import Unsupported
-from compilefast.graph.holes import Hole
 from compilefast.graph.mutation import Memory, ViewStep, pure_variant, write_to_copy
 from compilefast.graph.nodes import Spec, Stage, aten, latest_input_stage, spec, stage
 from compilefast.graph.support import HostReads, reads_values, run_without_effects, why_refused
@@ -54,7 +54,7 @@ class Recorder(DispatchMode):
         self.reads: dict[tuple[Any, ...], tuple[Node, Any]] = {}
         self.refusal: str | None = None
         self._tracked: dict[int, _Tracked] = {}
-        self._is_in_hole = False
+        self.is_paused = False
 
     def run(self, function: Callable[..., Any], inputs: list[Tensor]) -> Any:
         token = active_recorder.set(self)
@@ -64,28 +64,38 @@ class Recorder(DispatchMode):
         finally:
             active_recorder.reset(token)
 
-    def call_hole(self, number: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        # Outside inference mode, since the layer may keep the weights that it makes.
-        with torch.inference_mode(False), torch.no_grad():
-            was_in_hole, self._is_in_hole = self._is_in_hole, True
-            try:
-                result = forward(*args, **kwargs)
-            finally:
-                self._is_in_hole = was_in_hole
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self.is_paused = self.is_paused, True
         try:
-            if self.refusal is None and not was_in_hole:
-                hole = Hole.of(number, args, result)
-                named = {name: self._as_nodes(value, []) for name, value in kwargs.items()}
-                node = self._call(hole, tuple(self._as_nodes(args, [])), named, hole.result)
-                node.meta["is_learnt"] = True
-                self._track(result, node, _memory_of(result, node), ())
+            yield
+        finally:
+            self.is_paused = was_paused
+
+    def note_call(
+        self,
+        target: Any,
+        args: Sequence[Any],
+        results: list[Tensor],
+        kwargs: dict[str, Any],
+        is_writable: Sequence[bool],
+    ) -> None:
+        """Write down a call that was made during a pause. It returns new tensors."""
+        try:
+            named = {name: self._as_nodes(value, []) for name, value in kwargs.items()}
+            call = self._call(target, tuple(self._as_nodes(args, [])), named, None)
         except Unsupported as refusal:
-            self.refusal = str(refusal)
-        return result
+            self.refusal = self.refusal or str(refusal)
+            return
+        call.meta["is_learnt"] = True
+        for index, result in enumerate(results):
+            node = self._call(operator.getitem, (call, index), {}, Spec.of(result))
+            memory = self._track(result, node, _memory_of(result, node), ()).memory
+            memory.writable = is_writable[index]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_in_hole:
+        if self.is_paused:
             return op(*args, **kwargs)
         if op is aten.detach_.default:  # `torch.tensor` ends with it
             return args[0]
@@ -125,7 +135,7 @@ class Recorder(DispatchMode):
         return result
 
     def _note_host_read(self, name: str, tensor: Tensor | None) -> None:
-        if self._is_in_hole:
+        if self.is_paused:
             return
         try:
             if tensor is None or tensor.numel() > _LARGEST_READ:

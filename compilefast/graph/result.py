@@ -32,7 +32,7 @@ class Result:
     def build(self, outputs: Sequence[Tensor], given: Sequence[Tensor] = ()) -> Any:
         """`outputs` must have `strides`, wherever the result holds views of them."""
         parts = [_take(part, outputs, given) if type(part) is Place else part for part in self.parts]
-        return _Builder(self.skeleton, parts).load()
+        return put_together(self.skeleton, parts)
 
     @property
     def has_views(self) -> bool:
@@ -45,6 +45,10 @@ def take_apart(value: Any) -> tuple[bytes, list[Any]]:
     splitter = _Splitter(file)
     splitter.dump(value)
     return file.getvalue(), splitter.parts
+
+
+def put_together(skeleton: bytes, parts: list[Any]) -> Any:
+    return _Builder(skeleton, parts).load()
 
 
 def _take(place: Place, outputs: Sequence[Tensor], given: Sequence[Tensor]) -> Tensor:

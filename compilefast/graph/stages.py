@@ -6,7 +6,7 @@ so its address never changes.
 
 | segments | one for | is skipped |
 |---|---|---|
-| weights | all that depends on weights alone | while its slots hold that |
+| weights | all that depends on weights alone, and one for what is as lasting | while its slots hold that |
 | conditioning | each set of conditioning inputs that something depends on | the same |
 | step | each `Depth`, before and after the late inputs | if it is deep, at a cached step |
 """
@@ -107,7 +107,7 @@ class Stages:
 
 def split(graph: Graph, weights: int, kept: Collection[Stage], late: Collection[Node] = ()) -> Stages:
     """The first placeholders are the `weights`. Stages that are not `kept` run as part of the step."""
-    *nodes, output = _in_running_order(graph)
+    *nodes, output = in_running_order(graph)
     for node in nodes:
         found = latest_input_stage(node)
         node.meta["stage"] = found if found is Stage.CONSTANT or found in kept else Stage.STEP
@@ -152,6 +152,7 @@ def _labels(nodes: list[Node], output: Node, inputs: list[Node], late: Collectio
     after = depending_on(features, nodes) if features else set()
     # The cached features arrive on the caller's stream, as the late inputs do.
     waiting = depending_on([*late, *features], nodes) if late else set()
+    beyond_weights = depending_on(inputs, nodes)  # such as a library's cached table for this size
     shallow = {output}
     for node in (output, *reversed(nodes)) if features else ():
         if node in shallow and node.target is not cached:
@@ -164,6 +165,8 @@ def _labels(nodes: list[Node], output: Node, inputs: list[Node], late: Collectio
             is_deep = features and (node not in shallow or node.target is cached)
             depth = Depth.DEEP if is_deep else Depth.AFTER if node in after else Depth.BEFORE
             labels[node] = Label(Stage.STEP, is_late=node in waiting, depth=depth)
+        elif stage(node) is Stage.WEIGHTS and node in beyond_weights:
+            labels[node] = Label(Stage.WEIGHTS, breadth=1)
         elif stage(node) is not Stage.CONDITIONING:
             labels[node] = Label(stage(node))
         elif node.op != "placeholder":
@@ -172,7 +175,7 @@ def _labels(nodes: list[Node], output: Node, inputs: list[Node], late: Collectio
     return labels
 
 
-def _in_running_order(graph: Graph) -> Iterator[Node]:
+def in_running_order(graph: Graph) -> Iterator[Node]:
     """The graph's order, with work on weights moved to its first use: passes insert that anywhere."""
     done: set[Node] = set()
     for root in graph.nodes:

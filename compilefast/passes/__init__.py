@@ -2,12 +2,16 @@
 
 import logging
 import pkgutil
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from torch.fx import Graph
 
-from compilefast.graph.nodes import erase_dead_nodes
+from compilefast.graph.blocks import Block, at_stages, write_out
+from compilefast.graph.budget import lent
+from compilefast.graph.nodes import erase_dead_nodes, stage
+from compilefast.passes.seams import close_seams
 
 
 class Pass(NamedTuple):
@@ -80,4 +84,20 @@ def run_passes(graph: Graph, skip: Collection[str]) -> dict[str, int]:
             matches[name] = count
             erase_dead_nodes(graph)
             log.debug("after %s (%d matches):\n%s", name, count, graph)
+    return dict(Counter(matches) + _rewrite_blocks(graph, skip))
+
+
+def _rewrite_blocks(graph: Graph, skip: Collection[str]) -> Counter[str]:
+    """Run the passes once on each kind of block, and then write all of them out."""
+    calls = [node for node in graph.nodes if isinstance(node.target, Block)]
+    kinds = {call: (call.target, tuple(map(stage, call.args))) for call in calls}
+    bodies, matches = {}, Counter[str]()
+    for kind, copies in Counter(kinds.values()).items():
+        bodies[kind] = at_stages(*kind)
+        with lent(graph, bodies[kind], copies):
+            matches.update({name: n * copies for name, n in run_passes(bodies[kind], skip).items()})
+    if calls:
+        write_out(graph, {call: bodies[kind] for call, kind in kinds.items()})
+        close_seams(graph)
+        erase_dead_nodes(graph)
     return matches

@@ -33,7 +33,7 @@ def simplify(graph: Graph) -> int:
             replace(node, emit(node, aten.to.dtype, source, spec(node).dtype))
     seen: dict[Any, Node] = {}
     for node in [node for node in graph.nodes if node.op == "call_function"]:
-        equal: Any = node.args[0] if _is_no_op(node) else _rejoined(node) or _first_alike(node, seen)
+        equal: Any = node.args[0] if _is_no_op(node) else rejoined(node) or _first_alike(node, seen)
         if equal is not node:
             replace(node, equal)
             matches += 1
@@ -46,7 +46,7 @@ def _is_no_op(node: Node) -> bool:
     return (by_one or node.target in _COPIES) and isinstance(source, Node) and spec(source) == spec(node)
 
 
-def _rejoined(node: Node) -> Node | None:
+def rejoined(node: Node) -> Node | None:
     """The tensor whose pieces `node` joins, if it has them all and in order."""
     if not is_call(node, aten.cat.default):
         return None

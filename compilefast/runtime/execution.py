@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from compilefast.graph.nodes import Spec, Stage
-from compilefast.graph.stages import Depth, Segment
+from compilefast.graph.stages import Depth, Label, Segment
 from compilefast.runtime.buffers import Buffers, copy_all, layout_of
 from compilefast.runtime.call import Call
-from compilefast.runtime.capture import CudaGraph, capture
+from compilefast.runtime.capture import CudaGraph, capture, why_no_graphs
 from compilefast.runtime.occasion import Occasion
 from compilefast.runtime.overlap import Moment, find_mark
 from compilefast.runtime.program import Program
@@ -25,19 +25,24 @@ def lane_of(occasion: Occasion) -> int:
     return min(occasion.branch.number, _MOST_BRANCHES - 1) if occasion.terms.in_loop else 0
 
 
+def can_capture(program: Program, call: Call) -> bool:
+    is_on_gpu = program.device and program.stages.on_one_gpu and all(t.is_cuda for t in call.tensors)
+    return bool(is_on_gpu) and not why_no_graphs()
+
+
 class Execution:
     def __init__(
         self, program: Program, call: Call, occasion: Occasion, buffers: Buffers, use_graphs: bool
     ) -> None:
         self.program = program
         self.graphs: dict[Segment, CudaGraph] = {}
-        self.wants_capture = use_graphs and program.stages.on_one_gpu and all(t.is_cuda for t in call.tensors)
+        self.wants_capture = use_graphs and can_capture(program, call)
         self.shortfall = program.why_no_kernels  # why it runs slower than it should
         self.runs = 0
         self._static_outputs: list[Tensor] = []
         # Derived weights are shared by a module's sizes and branches, and inputs of the step by everyone.
         stages, lane = program.stages, (occasion.owner, lane_of(occasion))
-        derived = {n for each in stages.segments if each.label.stage is Stage.WEIGHTS for n in each.slots}
+        derived = {n for each in stages.segments if each.label == Label(Stage.WEIGHTS) for n in each.slots}
         slots = [
             ((occasion.owner,) if number in derived else lane, spec, torch.contiguous_format)
             for number, spec in enumerate(stages.slots)

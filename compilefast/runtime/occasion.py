@@ -17,6 +17,7 @@ class Terms(NamedTuple):
     derived_share: float = math.inf  # how large derived weights may be, against the module's own
     graphs: Literal["always", "if short", "never"] = "always"
     step_cache: int = 1
+    shares_blocks: bool = False  # whether those that are alike are recorded and rewritten once
 
 
 FRUGAL = Terms(graphs="never")  # for weights that are offloaded, cast or packed, which is done to save memory

@@ -18,7 +18,7 @@ from compilefast.options import Options
 from compilefast.runtime import memory
 from compilefast.runtime.buffers import Buffers
 from compilefast.runtime.call import Call
-from compilefast.runtime.capture import caller_is_capturing, why_no_graphs
+from compilefast.runtime.capture import caller_is_capturing
 from compilefast.runtime.collector import garbage_collection_paused
 from compilefast.runtime.execution import Execution
 from compilefast.runtime.executions import Executions
@@ -168,8 +168,7 @@ class Runner:
             self._counters.note(*note)
         derived, _ = self._sizes.get(occasion.owner, (0, 0))
         self._sizes[occasion.owner] = max(derived, program.budget.spent), weights.nbytes
-        use_graphs = wants_graphs and program.device is not None and not why_no_graphs()
-        return Execution(program, call, occasion, self._buffers, use_graphs)
+        return Execution(program, call, occasion, self._buffers, wants_graphs)
 
     def _execute(
         self, execution: Execution, weights: Weights, call: Call, occasion: Occasion

@@ -1,0 +1,92 @@
+"""While a transformer is recorded, each of its blocks that is like an earlier one takes that one's graph."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from compilefast.engines.first_call import Edits
+from compilefast.engines.interception import Handler, Slot, outermost_slot
+from compilefast.errors import Unsupported
+from compilefast.graph.blocks import Block, call_block, record_block
+from compilefast.graph.recorder import active_recorder
+from compilefast.guard.arguments import describe_call
+from compilefast.guard.rules import Rules
+from compilefast.guard.snapshot import Snapshot
+from compilefast.runtime.call import Call
+
+FEWEST_ALIKE = 3  # Passes see no further than a block's ends, so for fewer it is not worth it.
+
+
+class AlikeBlocks:
+    """It lives as long as the snapshot of their model does."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = replace(rules, allows_holes=False, allows_hooks=False)
+        self._snapshots: dict[nn.Module, Snapshot] = {}
+
+    def stand_ins(self, model: nn.Module) -> list[tuple[Slot, Handler]]:
+        """For one recording."""
+        known: dict[Hashable, Block | None] = {}
+        return [
+            (outermost_slot(block), functools.partial(self._call, block, known)) for block in self._of(model)
+        ]
+
+    def _of(self, model: nn.Module) -> Iterator[nn.Module]:
+        for stack in model.children():
+            members = dict.fromkeys(stack) if type(stack) is nn.ModuleList else {}
+            blocks = [b for b in members if "forward" not in vars(b) and next(b.children(), None) is not None]
+            if len(blocks) >= FEWEST_ALIKE:
+                for block in blocks:
+                    if block not in self._snapshots:
+                        self._snapshot(block)
+                kinds = Counter(self._snapshots[block].structure for block in blocks)
+                yield from (b for b in blocks if kinds[self._snapshots[b].structure] >= FEWEST_ALIKE)
+
+    def _snapshot(self, block: nn.Module) -> Snapshot:
+        """The model may change its blocks for the length of its call, as with a LoRA's scale."""
+        if block not in self._snapshots or not self._snapshots[block].still_holds(block):
+            self._snapshots[block] = Snapshot(block, self._rules)
+        return self._snapshots[block]
+
+    def _call(
+        self,
+        module: nn.Module,
+        known: dict[Hashable, Block | None],
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        recorder, block = active_recorder.get(), None
+        with recorder.paused():
+            try:
+                snapshot, call = self._snapshot(module), describe_call(args, kwargs)
+                key = snapshot.structure, call.signature
+                if key not in known and not snapshot.refusal:
+                    known[key] = None
+                    known[key] = _record(forward, snapshot, call)
+                    if not snapshot.still_holds(module):
+                        recorder.refusal = recorder.refusal or "a block changes itself"
+                block = known.get(key)
+            except Unsupported:
+                pass  # If the reason holds for the whole model too, its own recording meets it now.
+        if block is None:
+            return forward(*args, **kwargs)
+        return call_block(recorder, block, [*snapshot.weights.tensors, *call.tensors])
+
+
+def _record(forward: Callable[..., Any], snapshot: Snapshot, call: Call) -> Block | None:
+    edited = []
+
+    def function(*tensors: Tensor) -> Any:
+        own = call.on(tensors)
+        edits, (args, kwargs) = Edits(own), own.arguments
+        result = forward(*args, **kwargs)
+        edited.append(edits.found())
+        return result
+
+    block = record_block(function, snapshot.weights.tensors, call.tensors)
+    return None if any(edited) else block

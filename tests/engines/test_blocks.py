@@ -1,0 +1,95 @@
+"""Blocks that are alike are recorded and rewritten once, and the program is none the worse for it."""
+
+import pytest
+import torch
+from peft import LoraConfig
+
+import compilefast
+from compilefast.api import component_reports
+from compilefast.engines import blocks
+from compilefast.ops import fp8
+from tests.pipelines.transformers import FAMILIES, assert_all_fast, deepened, distance, latents
+from tests.pipelines.twins import TOLERANCE, VISIBLE
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    found, record = [], blocks.record_block
+    monkeypatch.setattr(blocks, "record_block", lambda *args: found.append(record(*args)) or found[-1])
+    return found
+
+
+def launches(pipe):
+    (report,) = component_reports(pipe.transformer)
+    return {name: count for name, count in report.step_ops.items() if "norm" in name or name == "cat"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", FAMILIES)
+def test_each_kind_of_block_is_recorded_once(model, device, recorded, monkeypatch):
+    expected = latents(deepened(model, device, 5), model, 2)
+    fast = compilefast.compile(deepened(model, device, 5))
+    assert distance(latents(fast, model, 2), expected) < TOLERANCE
+    # PixArt's first block gets its tokens in another layout.
+    kinds = {"flux": 2, "pixart": 2, "z-image": 3}.get(model, 1) * compilefast.stats(
+        fast.transformer
+    ).compiles
+    assert len(recorded) == kinds and all(recorded)
+
+    monkeypatch.setattr(blocks, "FEWEST_ALIKE", 100)
+    flat = compilefast.compile(deepened(model, device, 5))
+    latents(flat, model, 2)
+    assert len(recorded) == kinds
+    assert launches(fast) == launches(flat)
+
+
+def with_lora(pipe, layers):
+    torch.manual_seed(1)
+    pipe.transformer.add_adapter(LoraConfig(r=2, target_modules=layers, init_lora_weights=False))
+
+
+def detune(pipe):
+    pipe.transformer.transformer_blocks[2].norm2.eps = 1.0
+
+
+def tie(pipe):
+    stack = pipe.transformer.transformer_blocks
+    stack[2] = stack[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change",
+    [
+        detune,
+        tie,
+        lambda pipe: with_lora(pipe, ["to_q"]),
+        lambda pipe: with_lora(pipe, r".*blocks\.1\.attn\.to_v"),
+    ],
+    ids=["a setting of one", "one block twice", "a LoRA in all", "a LoRA in one"],
+)
+def test_a_block_that_differs_is_told_apart(change):
+    eager, fast = deepened("flux", "cpu"), compilefast.compile(deepened("flux", "cpu"))
+    before = latents(fast, "flux", 2)
+    for pipe in (eager, fast):
+        change(pipe)
+    for settings in (None, {"scale": 0.3}):
+        expected = latents(eager, "flux", 2, joint_attention_kwargs=settings)
+        assert distance(latents(fast, "flux", 2, joint_attention_kwargs=settings), expected) < TOLERANCE
+    assert distance(latents(eager, "flux", 2), before) > VISIBLE
+    assert_all_fast(fast.transformer)
+
+
+@pytest.mark.slow
+def test_fp8_reaches_every_block_and_its_seams(monkeypatch):
+    monkeypatch.setattr(fp8, "why_unfit", lambda device=None: None)
+    results = []
+    for fewest in (3, 100):
+        monkeypatch.setattr(blocks, "FEWEST_ALIKE", fewest)
+        pipe = compilefast.compile(deepened("flux", "cpu"), precision="fp8", strict=True)
+        results.append(
+            (latents(pipe, "flux", 1), launches(pipe), compilefast.stats(pipe).rewrites["fp8_blocks"])
+        )
+    (shared, *counts), (flat, *flat_counts) = results
+    assert counts == flat_counts and counts[0]["fp8_residual_norm"]
+    assert (shared - flat).norm() < 0.02 * flat.norm()
