@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+from tests.runtime import pretend_graphs
+
 
 def pytest_addoption(parser):
     parser.addoption("--engine", default="fused", help="the engine for tests/pipelines; inductor takes hours")
@@ -29,6 +31,14 @@ def without_tf32(monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, without_tf32):
     return request.param
+
+
+@pytest.fixture(params=["cpu", "cpu-graphs", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device_with_graphs(request, without_tf32, monkeypatch):
+    """As `device`, and the CPU once more, on the static buffers that CUDA graphs would have."""
+    if request.param == "cpu-graphs":
+        pretend_graphs.install(monkeypatch)
+    return request.param.removesuffix("-graphs")
 
 
 def pytest_collection_modifyitems(items):

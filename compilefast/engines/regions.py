@@ -17,7 +17,7 @@ from compilefast.counters import Counters
 from compilefast.engines.examiner import Examiner
 from compilefast.engines.fallback import Original, Refusal, refusal_of, runs_in_eager
 from compilefast.engines.fused import FusedEngine
-from compilefast.engines.interception import Handler, Slot, innermost_slot, intercepted
+from compilefast.engines.interception import Handler, Slot, innermost_slot, intercepted, outermost_slot
 from compilefast.engines.role import Moves, Role
 from compilefast.engines.tally import Tally
 from compilefast.guard.arguments import describe_call
@@ -83,6 +83,8 @@ class Regions:
             self._is_in_use, self._share = False, None
             self._runner.release()
             self._sizes.clear()
+            for engine in self._engines.values():
+                engine.examiner.let_go()
             self._counters.note("regions", None)
 
     def _share_by_rule(self, module: nn.Module) -> float:
@@ -104,7 +106,7 @@ class Regions:
             return original()
 
     def _parts(self, module: nn.Module, visit: _Visit) -> Iterator[tuple[Slot, Handler, int]]:
-        """The largest submodules whose own `forward` can be reached."""
+        """The largest submodules that are worth a look, each with its size."""
         for name, child in module.named_children():
             # A lone layer has nothing to fuse, and one that is compiled looks after itself.
             if (
@@ -114,12 +116,16 @@ class Regions:
             ):
                 continue
             inner = self._entering(child, name, visit)
-            is_container = type(child).forward is nn.Module.forward
-            slot = None if is_container else innermost_slot(child, self._role.places_of_forward(child))
-            if slot:
+            if type(child).forward is nn.Module.forward:  # a container, which is never called
+                yield from self._parts(child, inner)
+            elif slot := innermost_slot(child, self._role.places_of_forward(child)):
                 yield slot, functools.partial(self._run_region, child, inner), self._size(child)
             else:
-                yield from self._parts(child, inner)
+                yield (
+                    outermost_slot(child),
+                    functools.partial(self._run_patched, child, inner),
+                    self._size(child),
+                )
 
     def _entering(self, layer: nn.Module, name: str, visit: _Visit) -> _Visit:
         occasion = visit.occasion
@@ -127,6 +133,13 @@ class Regions:
             occasion = replace(occasion, terms=FRUGAL)
         path = f"{visit.path}.{name}" if visit.path else name
         return _Visit(occasion, visit.tally, visit.doubts_weights or has_custom_wrapper(layer), path)
+
+    def _run_patched(
+        self, module: nn.Module, visit: _Visit, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Its own `forward` is out of reach, if it runs at all."""
+        visit.tally.refused[visit.path] = "its forward is replaced"
+        return self._split(module, functools.partial(forward, *args, **kwargs), visit)
 
     def _run_region(
         self, module: nn.Module, visit: _Visit, forward: Callable[..., Any], args: Any, kwargs: Any

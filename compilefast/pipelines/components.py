@@ -31,7 +31,11 @@ def is_diffusers_own(target: Any, *names: str) -> bool:
 
 
 def is_pipeline(target: Any) -> bool:
-    return not {"DiffusionPipeline", "ModularPipeline"}.isdisjoint(diffusers_classes(target))
+    return "DiffusionPipeline" in diffusers_classes(target) or is_modular(target)
+
+
+def is_modular(target: Any) -> bool:
+    return "ModularPipeline" in diffusers_classes(target)
 
 
 def pipelines_in(target: Any) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class StandIn:
     def fits(cls, owner: Any) -> bool:
         """A method that someone else has replaced is left alone."""
         is_ours = "__getstate__" not in vars(owner) or bool(_stand_ins_of(vars(owner)))
-        return is_ours and cls.method not in vars(owner)
+        return is_ours and hasattr(type(owner), cls.method) and cls.method not in vars(owner)
 
     @classmethod
     def found_on(cls, owner: Any) -> Self | None:

@@ -1,20 +1,20 @@
 """The cheapest call that takes every component of a pipeline through the shapes of a request."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from PIL import Image
 
-from compilefast.pipelines.components import find_parts, pipelines_in
+from compilefast.pipelines.components import find_parts, is_modular, pipelines_in
 
 _USUAL_SIZE = 512
 
 
 def warmup_arguments(pipe: Any, size: tuple[int, int] | None, given: dict[str, Any]) -> dict[str, Any]:
-    accepted = inspect.signature(pipe.__call__).parameters
+    accepted = _parameters(pipe)
     if size and "height" not in accepted and "image" not in accepted:
         raise ValueError(f"{type(pipe).__name__} makes images of one size only; call warmup without sizes")
     height, width = size or _default_size(pipe, accepted)
@@ -43,7 +43,10 @@ def warmup_arguments(pipe: Any, size: tuple[int, int] | None, given: dict[str, A
 
 @contextmanager
 def progress_bars_hidden(target: Any) -> Iterator[None]:
-    configs = [(pipe, getattr(pipe, "_progress_bar_config", {})) for pipe in pipelines_in(target).values()]
+    pipes = [
+        pipe for pipe in pipelines_in(target).values() if not is_modular(pipe)
+    ]  # its blocks have the bars
+    configs = [(pipe, getattr(pipe, "_progress_bar_config", {})) for pipe in pipes]
     try:
         for pipe, _ in configs:
             pipe.set_progress_bar_config(disable=True)
@@ -51,6 +54,17 @@ def progress_bars_hidden(target: Any) -> Iterator[None]:
     finally:
         for pipe, config in configs:
             pipe.set_progress_bar_config(**config)
+
+
+def _parameters(pipe: Any) -> Mapping[str, inspect.Parameter]:
+    if not is_modular(pipe):
+        return inspect.signature(pipe.__call__).parameters
+    # It chooses its blocks by the pictures that it is given, so those are left to the caller.
+    return {
+        name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, default in pipe.default_call_parameters.items()
+        if name not in (None, "image", "control_image", "mask_image", "strength")
+    }
 
 
 def _needs_image(pipe: Any, accepted: Any) -> bool:

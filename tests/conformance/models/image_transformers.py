@@ -118,7 +118,7 @@ CASES = [
     Case(COGVIEW4, cogview),
     Case(HIDREAM, lambda d: call(
         d.image(), d.timesteps(), d.text(), d.normal(2, BATCH, TOKENS, TEXT), d.pooled())),
-    Case(OMNIGEN, omnigen, falls_back="each call changes the module (rope.inv_freq)"),
+    Case(OMNIGEN, omnigen),
     Case(QWEN_IMAGE, qwen_image),
     Case(Z_IMAGE, z_image),
     Case(PRIOR, lambda d: call(
