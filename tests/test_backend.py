@@ -1,3 +1,4 @@
+import logging
 import time
 
 import diffusers
@@ -8,6 +9,8 @@ from diffusers.models.attention import BasicTransformerBlock
 from torch import nn
 
 from compilefast.backend import backend
+from tests.pipelines.transformers import deepened, distance, latents
+from tests.pipelines.twins import TOLERANCE
 
 
 @pytest.fixture(autouse=True)
@@ -133,3 +136,12 @@ def test_many_alike_blocks_are_captured_once_and_beat_eager():
     ours = min(seconds() for _ in range(20))
     print(f"ms for 24 blocks: eager {eagers * 1e3:.2f}, compiled {ours * 1e3:.2f}")
     assert ours <= eagers
+
+
+@pytest.mark.slow
+def test_repeated_blocks_of_a_transformer_get_its_passes(device, caplog):
+    eager, fast = deepened("flux", device), deepened("flux", device)
+    fast.transformer.compile_repeated_blocks(backend="compilefast", options={"strict": True})
+    with caplog.at_level(logging.DEBUG, logger="compilefast.passes"):
+        assert distance(latents(fast, "flux", 2), latents(eager, "flux", 2)) < TOLERANCE
+    assert all(f"after {name}" in caplog.text for name in ("norm_rope", "modulated_norm", "gelu_gemm"))

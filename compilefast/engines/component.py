@@ -56,7 +56,7 @@ class Component:
         self._role, self._options, self._counters, self._lock = role, options, counters, lock
         self._names, self._announce = names, announce
         self._numbers = Numbers(role)
-        self._loops = LoopFinder(role.is_pipeline)
+        self._loops = LoopFinder(role)
         if options.step_cache > 1 and role.is_unet:
             counters.note("lossy", f"step_cache={options.step_cache} changes the image")
         self._engine: FusedEngine | InductorEngine
@@ -128,7 +128,9 @@ class Component:
         if tensors := self._numbers.as_tensors(named):
             args = tuple(tensors.get(name, value) for name, value in zip(self._names, args, strict=False))
             kwargs = {name: tensors.get(name, value) for name, value in kwargs.items()}
-        call = describe_call(args, kwargs, self._names, self._role.conditioning, self._role.late)
+        call = describe_call(
+            args, kwargs, self._names, self._role.conditioning, self._role.late, self._role.timestep
+        )
         with self._lock():
             self._announce(named.get(self._role.timestep or ""))
             if has_custom_wrapper(module):

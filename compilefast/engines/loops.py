@@ -6,6 +6,7 @@ it is this thread's alone, and goes when the call does, however that ends. A bra
 Without a pipeline, the only evidence is a timestep that lies later in the same tensor as the previous one.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -14,6 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
+from compilefast.engines.role import Role
 from compilefast.runtime.loop import Branch, Loop, continues
 from compilefast.torch_internals import version_of
 
@@ -21,8 +23,8 @@ _LOCAL = "<compilefast's loops>"  # no variable can have this name
 
 
 class LoopFinder:
-    def __init__(self, is_pipeline: Callable[[Any], bool]) -> None:
-        self._is_pipeline = is_pipeline
+    def __init__(self, role: Role) -> None:
+        self._role = role
         self._without_pipeline = threading.local()
 
     def advance(self, frame: FrameType | None, sample: Any, timestep: Any) -> Branch:
@@ -30,10 +32,12 @@ class LoopFinder:
         place = []
         while frame:
             place.append((id(frame.f_code), frame.f_lineno))
-            if frame.f_code.co_name == "__call__" and self._is_pipeline(frame.f_locals.get("self")):
+            if frame.f_code.co_name == "__call__" and self._role.is_pipeline(
+                pipe := frame.f_locals.get("self")
+            ):
                 loops = frame.f_locals.setdefault(_LOCAL, {})
                 if self not in loops:
-                    loops[self] = _PipelineLoop()
+                    loops[self] = _PipelineLoop(functools.partial(self._role.timesteps_of, pipe))
                 return loops[self].advance_at(tuple(place), (sample, timestep))
             frame = frame.f_back
         latest = self._without_pipeline
@@ -44,8 +48,8 @@ class LoopFinder:
 
 
 class _PipelineLoop(Loop):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, schedule: Callable[[], Any]) -> None:
+        super().__init__(schedule)
         self._latest: dict[Hashable, tuple[int, list[Any]]] = {}
 
     def advance_at(self, place: Hashable, values: tuple[Any, ...]) -> Branch:

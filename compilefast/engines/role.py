@@ -39,6 +39,10 @@ class Role(Library):
         """Whether a call of this object is one denoising loop."""
         return False
 
+    def timesteps_of(self, pipeline: Any) -> Any:
+        """Those of its running loop, if it tells."""
+        return None
+
     def moves_weights(self, layer: nn.Module) -> Moves:
         return Moves.NEVER
 

@@ -8,7 +8,7 @@ so its address never changes.
 |---|---|---|
 | weights | all that depends on weights alone, and one for what is as lasting | while its slots hold that |
 | conditioning | each set of conditioning inputs that something depends on | the same |
-| step | each `Depth`, before and after the late inputs | if it is deep, at a cached step |
+| step | each `Depth`, before and after the late inputs | if deep, at a cached step; if tabled, when found |
 """
 
 import operator
@@ -54,7 +54,13 @@ def cached(features: Tensor) -> Tensor:
     return features
 
 
+def tabled(row: Tensor) -> Tensor:
+    """A node that calls this stands for a value that may be looked up by the timestep."""
+    return row
+
+
 class Depth(IntEnum):
+    TABLED = -1  # needed for a value that can be looked up
     BEFORE = 0
     DEEP = 1  # needed for nothing but the cached features
     AFTER = 2
@@ -86,6 +92,7 @@ class Segment:
 class Stages:
     constants: Routine  # returns the constants
     segments: list[Segment]  # the last returns the outputs
+    table_row: Routine | None  # returns what the tabled segment stores
     slots: list[Spec]
     recipes: list[bytes]  # for each slot
     step_ops: dict[str, int]
@@ -123,7 +130,7 @@ def split(graph: Graph, weights: int, kept: Collection[Stage], late: Collection[
 
     passed = [node for node in work if spec(node) and any(labels[r] != labels[node] for r in _readers(node))]
     constants = [node for node in passed if stage(node) is Stage.CONSTANT]
-    slots = [node for node in passed if Stage.CONSTANT < stage(node) < Stage.STEP or node.target is cached]
+    slots = [node for node in passed if _outlives_call(node, labels[node])]
     positions = {node: index for index, node in enumerate([*placeholders, *constants, *slots])}
     segments = []
     for label in order:
@@ -135,10 +142,12 @@ def split(graph: Graph, weights: int, kept: Collection[Stage], late: Collection[
             Segment(label, Routine(members[label], positions, set(slots), returned), filled, results)
         )
         positions |= {node: results.start + index for index, node in enumerate(handed_on)}
+    looked_up = [node for node in slots if labels[node].depth is Depth.TABLED]
     step = [node for node in work if stage(node) is Stage.STEP and node.target is not operator.getitem]
     return Stages(
         constants=Routine([node for node in work if stage(node) is Stage.CONSTANT], positions, (), constants),
         segments=segments,
+        table_row=Routine(members[labels[looked_up[0]]], positions, (), looked_up) if looked_up else None,
         slots=[spec(node) for node in slots],
         recipes=recipes_of(slots, placeholders[:weights]),
         step_ops=dict(Counter(map(op_name, step))),
@@ -147,20 +156,37 @@ def split(graph: Graph, weights: int, kept: Collection[Stage], late: Collection[
     )
 
 
+def _outlives_call(node: Node, label: Label) -> bool:
+    return Stage.CONSTANT < label.stage < Stage.STEP or node.target is cached or label.depth is Depth.TABLED
+
+
+def _leading_to(ends: Collection[Node], nodes: list[Node]) -> set[Node]:
+    """`ends`, and all that feeds them without being cached."""
+    found = set(ends)
+    for node in reversed(nodes):
+        if node in found and node.target is not cached:
+            found.update(node.all_input_nodes)
+    return found
+
+
 def _labels(nodes: list[Node], output: Node, inputs: list[Node], late: Collection[Node]) -> dict[Node, Label]:
     features = [node for node in nodes if node.target is cached]
     after = depending_on(features, nodes) if features else set()
     # The cached features arrive on the caller's stream, as the late inputs do.
     waiting = depending_on([*late, *features], nodes) if late else set()
     beyond_weights = depending_on(inputs, nodes)  # such as a library's cached table for this size
-    shallow = {output}
-    for node in (output, *reversed(nodes)) if features else ():
-        if node in shallow and node.target is not cached:
-            shallow.update(node.all_input_nodes)
+    shallow = _leading_to(output.all_input_nodes, nodes) if features else set()
+    timely = _leading_to([node for node in nodes if node.target is tabled], nodes)
     labels = {node: Label(Stage.CONDITIONING, 1, (index,)) for index, node in enumerate(inputs)}
+    read = [
+        index for index, node in enumerate(inputs) if node in timely and stage(node) is Stage.CONDITIONING
+    ]
+    table = Label(Stage.STEP, -1, tuple(read), depth=Depth.TABLED)
     for node in nodes:
         if node.target is operator.getitem:
             labels[node] = labels[node.all_input_nodes[0]]
+        elif stage(node) is Stage.STEP and node in timely:
+            labels[node] = table
         elif stage(node) is Stage.STEP:
             is_deep = features and (node not in shallow or node.target is cached)
             depth = Depth.DEEP if is_deep else Depth.AFTER if node in after else Depth.BEFORE

@@ -20,12 +20,13 @@ def describe_call(
     names: Sequence[str] = (),
     conditioning: Collection[str] = (),
     late: Collection[str] = (),
+    timestep: str | None = None,
 ) -> Call:
     """`names` are those of the positional arguments, as far as known."""
     tensors: list[Tensor] = []
     held: list[int] = []
     awaited: list[int] = []
-    described = []
+    described, position = [], None
     labels = [*names[: len(args)], *(f"argument {i}" for i in range(len(names), len(args))), *kwargs]
     for label, value in zip(labels, (*args, *kwargs.values()), strict=True):
         first = len(tensors)
@@ -34,9 +35,13 @@ def describe_call(
             held.extend(range(first, len(tensors)))
         elif label in late:
             awaited.extend(range(first, len(tensors)))
+        elif label == timestep and isinstance(value, Tensor):
+            position = first
     if tensors and tensors[0].is_cuda:
         settle_attention_order(tensors[0].device)  # or the first call would seem to change a switch
-    return Call((args, kwargs), tensors, held, awaited, Signature(len(args), tuple(described), switches()))
+    return Call(
+        (args, kwargs), tensors, held, awaited, Signature(len(args), tuple(described), switches()), position
+    )
 
 
 def _describe(value: Any, tensors: list[Tensor], label: str) -> Hashable:

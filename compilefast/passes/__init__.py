@@ -68,8 +68,14 @@ PASSES = (
     # It hides linear layers from any that would follow.
     _load("attention.joint_projections:project_in_place"),
 )
-# What `disable` takes. The last three rewrite no graph: they change what happens around it.
-PASS_NAMES = (*(each.name for each in PASSES), "overlap_controlnet", "host_timesteps", "image_conversion")
+# What `disable` takes. The last four change what happens around the graph.
+PASS_NAMES = (
+    *(each.name for each in PASSES),
+    "batch_modulation",
+    "overlap_controlnet",
+    "host_timesteps",
+    "image_conversion",
+)
 LOOP_PASSES = tuple(each.name for each in PASSES if each.loop_only)
 FP8_PASSES = tuple(each.name for each in PASSES if each.fp8_only)
 

@@ -37,6 +37,9 @@ class LibraryRole(Role):
     places_of_forward = staticmethod(hooks.places_of_forward)
     holds_own_weights = staticmethod(hooks.holds_own_weights)
 
+    def timesteps_of(self, pipeline: Any) -> Any:
+        return getattr(vars(pipeline).get("scheduler"), "timesteps", None)
+
     def why_unsupported(self, layer: nn.Module) -> str | None:
         is_sliced = type(vars(layer).get("processor")).__name__.startswith("SlicedAttn")
         return "attention slicing is enabled" if is_sliced else None

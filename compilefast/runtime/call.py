@@ -26,6 +26,7 @@ class Call:
     conditioning: list[int]  # which of `tensors` usually stay the same over a denoising loop
     late: list[int]  # and which come from a model that may still be running
     signature: Signature
+    timestep: int | None = None  # which one that is, if it is a tensor
 
     def on(self, tensors: Sequence[Tensor]) -> "Call":
         """The same call on other tensors, in containers of its own."""

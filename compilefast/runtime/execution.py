@@ -12,10 +12,12 @@ from compilefast.graph.stages import Depth, Label, Segment
 from compilefast.runtime.buffers import Buffers, copy_all, layout_of
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import CudaGraph, capture, why_no_graphs
+from compilefast.runtime.loop import Branch
 from compilefast.runtime.occasion import Occasion
 from compilefast.runtime.overlap import Moment, find_mark
 from compilefast.runtime.program import Program
 from compilefast.runtime.streams import OwnStream
+from compilefast.runtime.table import Table
 
 # Each has its own copy of what depends on the conditioning. Any further ones take turns at the last.
 _MOST_BRANCHES = 3
@@ -88,6 +90,9 @@ class Execution:
         self._copy_in(call, stale, marks)
         for segment, mark in kept:
             self._fill(segment, mark, launch)
+        if step[0].label.depth is Depth.TABLED:
+            mark = self.program, weights_mark, *(marks[index] for index in step[0].label.reads)
+            step = step[1:] if self._look_up(step[0], mark, weights, call, occasion.branch) else step
         outputs = [launch(segment) for segment in step][-1]
         if occasion.terms.step_cache > 1 and not is_cached and (features := self._features()) is not None:
             occasion.branch.features = self.program, features.clone()
@@ -120,6 +125,28 @@ class Execution:
         launch(segment)
         for number in segment.slots:
             self._slots[number].mark, self._slots[number].recipe = mark, self.program.stages.recipes[number]
+
+    def _look_up(
+        self, segment: Segment, mark: object, weights: list[Tensor], call: Call, branch: Branch
+    ) -> bool:
+        """Fill the segment's slots from the branch's table. One whose inputs change is not made again."""
+        for number in segment.slots:
+            self._slots[number].mark = None
+        # A first step may be made again, after a replay on trust.
+        table = branch.table = branch.table if branch.table and branch.step else Table(mark)
+        compute, position = self.program.stages.table_row, call.timestep
+        if not (branch.schedule and table.is_of_use and table.mark == mark and compute) or position is None:
+            return False
+
+        def with_timestep(timestep: Tensor) -> list[Tensor]:
+            tensors = self._tensors(weights, call)
+            tensors[len(weights) + position] = timestep
+            return compute(tensors)
+
+        row = table.row(call.tensors[position], branch.schedule(), with_timestep)
+        if row is not None:
+            copy_all([self._slots[number].tensor for number in segment.slots], row)
+        return row is not None
 
     def _features(self) -> Tensor | None:
         """The slot of the step cache. Other loops use it too, so each keeps a copy."""

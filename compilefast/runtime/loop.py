@@ -4,7 +4,7 @@ A write through `.data` moves no version counter, so nothing derived from weight
 Within one, a *mark* stands for a value: whatever was made under the same marks still holds.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from compilefast.runtime.call import Call
 from compilefast.runtime.program import Program
+from compilefast.runtime.table import Table
 from compilefast.runtime.weights import Weights
 from compilefast.torch_internals import shares_storage, version_of
 
@@ -43,6 +44,8 @@ class Branch:
     weights: Marks = field(default_factory=Marks)  # all of a loop's branches share these
     conditioning: Marks = field(default_factory=Marks)
     features: tuple[Program, Tensor] | None = None  # the step cache
+    schedule: Callable[[], Any] | None = None  # gives the loop's timesteps
+    table: Table | None = None
 
     def doubt(self, owner: Hashable) -> None:
         """Someone's own code runs within the call, and may have written to anything in any way."""
@@ -61,14 +64,15 @@ class Branch:
 
 
 class Loop:
-    def __init__(self) -> None:
+    def __init__(self, schedule: Callable[[], Any] | None = None) -> None:
+        self._schedule = schedule
         self._weights = Marks()
         self._branches: dict[Hashable, Branch] = {}
 
     def advance(self, name: Hashable) -> Branch:
         """The branch of that name, at its next step."""
         if name not in self._branches:
-            self._branches[name] = Branch(len(self._branches), -1, self._weights)
+            self._branches[name] = Branch(len(self._branches), -1, self._weights, schedule=self._schedule)
         self._branches[name].step += 1
         return self._branches[name]
 

@@ -20,6 +20,7 @@ from compilefast.ops.dispatch import why_no_kernels
 from compilefast.ops.precompile import compile_kernels, is_kernel_op
 from compilefast.options import Options
 from compilefast.passes import FP8_PASSES, LOOP_PASSES, run_passes
+from compilefast.passes.batch_modulation import batch_modulation
 from compilefast.passes.step_cache import mark_deep_features
 from compilefast.runtime.buffers import allocate
 from compilefast.runtime.memory import budget_by_rule
@@ -54,6 +55,7 @@ def build_program(
     late: Collection[int] = (),
     most_derived_bytes: float = math.inf,
     caches_steps: bool = False,
+    timestep: int | None = None,
 ) -> Program:
     """Outside a loop no stage is kept between calls, and no pass that counts on that is run."""
     devices = [*(tensor.device for tensor in inputs), *(output.device for output in recording.result.specs)]
@@ -69,6 +71,10 @@ def build_program(
     operations = sum(map(_operations, calls_to(recording.graph, aten.linear.default, aten.conv2d.default)))
     skip = [*options.disable, *(() if in_loop else LOOP_PASSES)]
     rewrites = run_passes(recording.graph, skip if options.precision == "fp8" else [*skip, *FP8_PASSES])
+    is_batched = in_loop and not late and not caches_steps and "batch_modulation" not in skip
+    if is_batched and timestep is not None:
+        products = batch_modulation(recording.graph, placeholders[len(weights) + timestep])
+        rewrites |= {"batch_modulation": products} if products else {}
     awaited = [placeholders[len(weights) + index] for index in late if "overlap_controlnet" not in skip]
     kept = (Stage.WEIGHTS, Stage.CONDITIONING) if in_loop else ()
     stages = split(recording.graph, len(weights), kept, awaited)

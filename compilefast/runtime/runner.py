@@ -80,6 +80,7 @@ class Runner:
                 call.late,
                 min(terms.derived_share, self._derived_share) * max(1, weights.nbytes),
                 caches_steps=terms.step_cache > 1,
+                timestep=call.timestep,
             )
         self.programs.add(key, program)
         self._executions.drop(lambda program: program not in self.programs)

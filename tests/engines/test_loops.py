@@ -11,6 +11,7 @@ import torch
 
 import compilefast
 from compilefast.engines.loops import LoopFinder
+from compilefast.engines.role import Role
 from compilefast.graph.nodes import Stage
 from compilefast.runtime.execution import Execution
 from tests.pipelines.transformers import FAMILIES, distance, latents
@@ -106,9 +107,14 @@ def test_a_hook_on_the_denoiser_may_write_to_its_weights_in_any_way(device_with_
     assert compilefast.stats(fast.unet).fast_calls == 3
 
 
+class Caller(Role):
+    def is_pipeline(self, target):
+        return isinstance(target, Pipeline)
+
+
 class Pipeline:
     def __init__(self):
-        self.finder = LoopFinder(lambda caller: caller is self)
+        self.finder = LoopFinder(Caller())
 
     def __call__(self, body):
         return body(lambda sample, timestep: self.finder.advance(sys._getframe(1), sample, timestep))
@@ -160,6 +166,6 @@ def test_a_loop_is_its_own_threads_and_goes_with_its_call():
 
 
 def test_without_a_pipeline_only_a_later_timestep_continues_a_loop():
-    finder, timesteps = LoopFinder(lambda _: False), torch.arange(3)
+    finder, timesteps = LoopFinder(Role()), torch.arange(3)
     given = [timesteps[0], timesteps[1], timesteps[1], timesteps[2], timesteps[0], 7, 8]
     assert [finder.advance(None, None, each).step for each in given] == [0, 1, 0, 1, 0, 0, 0]
