@@ -7,10 +7,10 @@ from compilefast import errors
 from compilefast.counters import Stats
 
 if TYPE_CHECKING:
-    from compilefast.api import compile, explain, restore, stats, warmup
+    from compilefast.api import Parallel, compile, explain, restore, stats, warmup
 
 __version__ = "0.2.0"
-__all__ = ["Stats", "compile", "errors", "explain", "restore", "stats", "warmup"]
+__all__ = ["Parallel", "Stats", "compile", "errors", "explain", "restore", "stats", "warmup"]
 
 
 def __getattr__(name: str) -> Any:

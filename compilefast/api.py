@@ -12,12 +12,13 @@ from compilefast.counters import Stats
 from compilefast.errors import Unsettled
 from compilefast.explanation import explanation_table
 from compilefast.options import parse_options
+from compilefast.parallel.degrees import Parallel
 from compilefast.pipelines.components import is_pipeline
 from compilefast.pipelines.reports import component_reports, stats_of
 from compilefast.pipelines.takeover import hand_back, take_over
 from compilefast.pipelines.warmup import progress_bars_hidden, warmup_arguments
 
-__all__ = ["Stats", "compile", "component_reports", "explain", "restore", "stats", "warmup"]
+__all__ = ["Parallel", "Stats", "compile", "component_reports", "explain", "restore", "stats", "warmup"]
 
 Target = TypeVar("Target")
 _MOST_REPEATS = 4
@@ -27,7 +28,7 @@ def compile(target: Target, **options: Any) -> Target:
     """Accelerate a diffusers pipeline or one model in place, and return it.
 
     The work happens at the first call of each component. Options: `engine`, `cuda_graphs`,
-    `precision`, `disable`, `max_graphs`, `strict`, `trust`, `step_cache` and `inductor_config`.
+    `precision`, `disable`, `max_graphs`, `strict`, `trust`, `step_cache`, `parallel` and `inductor_config`.
     """
     take_over(target, parse_options(options))
     return target

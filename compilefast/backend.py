@@ -41,6 +41,8 @@ def backend(
         raise ValueError("precision='fp8' needs a denoising loop: use compilefast.compile")
     if parsed.step_cache > 1:
         raise ValueError("step_cache needs a denoising loop: use compilefast.compile")
+    if parsed.parallel:
+        raise ValueError("parallel needs a whole model: use compilefast.compile")
     if parsed.engine == "inductor":
         return _with_own_outputs(inductor_compile(graph, example_inputs, config_patches(parsed)))
     return CompiledGraph(graph, parsed)

@@ -4,7 +4,7 @@ import sys
 import traceback
 from types import FrameType
 
-__all__ = ["FallbackError", "Unsupported"]
+__all__ = ["FallbackError", "ParallelError", "Unsupported"]
 
 _OUR_SOURCES = sys.stdlib_module_names | {"compilefast", "torch", "triton", "numpy"}
 
@@ -39,6 +39,10 @@ class FallbackError(RuntimeError):
     """Raised under `strict=True`, where a call would otherwise have left the fast path."""
 
 
+class ParallelError(RuntimeError):
+    """The ranks cannot go on together. Every rank that is still there raises it."""
+
+
 def reason_of(error: Exception) -> str:
     """One short line that groups equal causes together."""
     if isinstance(error, Unsupported):
@@ -49,7 +53,7 @@ def reason_of(error: Exception) -> str:
 
 def is_ours(error: BaseException) -> bool:
     """Whether our own work failed. A signal handler or another thread can raise in the middle of it."""
-    if isinstance(error, TimeoutError | FallbackError) or not isinstance(error, Exception):
+    if isinstance(error, TimeoutError | FallbackError | ParallelError) or not isinstance(error, Exception):
         return False
     if type(error).__module__.partition(".")[0] not in _OUR_SOURCES:
         return False

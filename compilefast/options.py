@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from compilefast.ops import fp8
+from compilefast.parallel.degrees import Parallel
 from compilefast.passes import PASS_NAMES
 from compilefast.torch_internals import inductor_option_names
 
@@ -25,6 +26,7 @@ class Options:
     inductor_config: Mapping[str, Any] = field(default_factory=dict)
     trust: tuple[Any, ...] = ()
     step_cache: int = 1
+    parallel: Parallel | str | None = None
 
     def __post_init__(self) -> None:
         _require_choice("engine", self.engine, ENGINES)
@@ -46,6 +48,10 @@ class Options:
             raise ValueError("disable names passes of engine='fused'")
         if self.step_cache > 1 and self.engine != "fused":
             raise ValueError("step_cache needs engine='fused'")
+        if not isinstance(self.parallel, Parallel | None) and self.parallel != "auto":
+            raise ValueError(f"parallel must be 'auto' or a compilefast.Parallel, not {self.parallel!r}")
+        if self.parallel and (self.engine != "fused" or self.step_cache > 1):
+            raise ValueError("parallel needs engine='fused', and no step_cache")
         if self.precision == "fp8":
             if self.engine != "fused":
                 raise ValueError("precision='fp8' needs engine='fused'")

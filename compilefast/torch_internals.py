@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -94,6 +95,25 @@ def settle_attention_order(device: torch.device) -> None:
     heads = torch.empty((1, 1, 8, 8), dtype=torch.float16, device=device)
     with contextlib.suppress(RuntimeError):  # the caller may have switched off all that take these
         torch._fused_sdp_choice(heads, heads, heads)
+
+
+def default_store_and_timeout() -> tuple[Any, timedelta]:
+    """Those of the default process group."""
+    c10d = torch.distributed.distributed_c10d
+    group: Any = c10d._get_default_group()
+    options = (getattr(group._get_backend(kind), "options", None) for kind in group._device_types)
+    timeouts = [each._timeout for each in options if each is not None]
+    return c10d._get_default_store(), min(timeouts, default=torch.distributed.default_pg_timeout)
+
+
+def new_connection(uses_nccl: bool, store: Any, rank: int, ranks: int, timeout: timedelta) -> Any:
+    """A backend of torch.distributed that belongs to no registered process group."""
+    dist: Any = torch.distributed
+    if not uses_nccl:
+        return dist.ProcessGroupGloo(store, rank, ranks, timeout)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, ranks, options)
 
 
 def remove_state_dict_pre_hook(module: nn.Module, hook: Callable[..., None]) -> None:

@@ -20,6 +20,7 @@ from compilefast.engines.loops import LoopFinder
 from compilefast.engines.numbers import Numbers
 from compilefast.engines.regions import Regions
 from compilefast.engines.role import Moves, Role
+from compilefast.engines.split import SplitEngine
 from compilefast.errors import Obstructed, Unsettled, Unsupported
 from compilefast.guard.arguments import describe_call
 from compilefast.guard.modes import require_plain_inference
@@ -27,6 +28,7 @@ from compilefast.guard.rules import Rules, has_custom_wrapper
 from compilefast.guard.surroundings import Surroundings
 from compilefast.locks import ProcessLock
 from compilefast.options import Options
+from compilefast.parallel.mesh import current_mesh
 from compilefast.runtime.capture import caller_is_capturing
 from compilefast.runtime.loop import Branch
 from compilefast.runtime.occasion import FRUGAL, Occasion, Terms
@@ -63,7 +65,10 @@ class Component:
         self._regions: Regions | None = None
         if options.engine == "fused":
             examiner = Examiner(role, Rules(role, options.trust, allows_holes=True), Surroundings())
-            self._engine = FusedEngine(role, examiner, Runner(options, counters, lock), counters)
+            if mesh := options.parallel and current_mesh():
+                self._engine = SplitEngine(role, examiner, options, counters, lock, mesh)
+            else:
+                self._engine = FusedEngine(role, examiner, Runner(options, counters, lock), counters)
             self._regions = Regions(role, options, counters, lock)
         else:
             self._engine = InductorEngine(role, options, counters)
@@ -102,6 +107,8 @@ class Component:
         occasion = Occasion(self._terms(module), self._branch(named), layout, self._engine.owner)
         original = Original(functools.partial(forward, *args, **kwargs))
         fast = functools.partial(self._whole, module, args, kwargs, named, original, occasion, refusal)
+        if isinstance(self._engine, SplitEngine):
+            fast = functools.partial(self._engine.together, fast, original)
         by_regions = (
             functools.partial(self._by_regions, module, original, occasion) if self._regions else None
         )
@@ -167,13 +174,14 @@ class Component:
         moves = self._role.moves_weights(module)
         if moves is Moves.EACH_CALL:
             return FRUGAL
+        is_split = isinstance(self._engine, SplitEngine)  # A split has to see every op.
         return Terms(
             in_loop=self._role.timestep is not None,
             derived_share=_DERIVED_SHARE_IF_OFFLOADED if moves is Moves.EACH_IMAGE else math.inf,
             # A VAE's kernels outlast their launches, and a graph would hold its gigabytes for good.
             graphs="never" if self._role.is_vae_half else "always",
             step_cache=self._options.step_cache if self._role.is_unet else 1,
-            shares_blocks=self._role.timestep is not None and not self._role.is_unet,
+            shares_blocks=self._role.timestep is not None and not self._role.is_unet and not is_split,
         )
 
     def _branch(self, named: Keywords) -> Branch:

@@ -49,8 +49,8 @@ def stage(node: Node) -> Stage:
 
 
 def has_effects(node: Node) -> bool:
-    """The one exception to purity: a `holes.Hole`."""
-    return type(node.target).__dict__.get("has_effects", False)
+    """The exceptions to purity: a `holes.Hole`, and an exchange between ranks."""
+    return getattr(type(node.target), "has_effects", False)
 
 
 def latest_input_stage(node: Node) -> Stage:

@@ -152,7 +152,7 @@ def split(graph: Graph, weights: int, kept: Collection[Stage], late: Collection[
         recipes=recipes_of(slots, placeholders[:weights]),
         step_ops=dict(Counter(map(op_name, step))),
         on_one_gpu=_on_one_gpu([node for node in work if stage(node) is not Stage.CONSTANT])
-        and not any(map(has_effects, work)),
+        and not any(has_effects(node) and not getattr(node.target, "is_capturable", False) for node in work),
     )
 
 

@@ -11,6 +11,7 @@ from compilefast.engines.accelerator import accelerator_of, install, uninstall
 from compilefast.options import Options
 from compilefast.pipelines import control_image, host_timesteps, image_conversion
 from compilefast.pipelines.components import Part, find_parts, is_pipeline, pipelines_in
+from compilefast.pipelines.ranks import join_ranks, options_for
 from compilefast.pipelines.roles import role_of
 from compilefast.pipelines.stand_in import StandIn
 from compilefast.torch_internals import is_torch_compiled
@@ -23,9 +24,10 @@ _NEVER_TORCH_COMPILED = ("text_encoder", "text_encoder_2", "unet", "controlnet",
 def take_over(target: Any, options: Options) -> None:
     parts = find_parts(target)
     _check(target, parts, options)
+    join_ranks(target, parts, options)
     for part in parts:
         existing = accelerator_of(part.module)
-        if existing is None or existing.options != options:
+        if existing is None or existing.options != options_for(part, options, is_pipeline(target)):
             uninstall(part.module)
             _install(part, options, is_pipeline(target))
     for pipe in pipelines_in(target).values():
@@ -89,7 +91,8 @@ def _install(part: Part, options: Options, came_with_pipeline: bool) -> None:
     if is_torch_compiled(part.module):
         log(logging.WARNING, f"{part.name} is left alone: {TORCH_COMPILED}")
     else:
-        install(part.module, part.name, options, role_of(part, came_with_pipeline))
+        own = options_for(part, options, came_with_pipeline)
+        install(part.module, part.name, own, role_of(part, came_with_pipeline))
 
 
 def _look_after(pipe: Any, options: Options | None) -> None:

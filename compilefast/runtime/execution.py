@@ -24,7 +24,8 @@ _MOST_BRANCHES = 3
 
 
 def lane_of(occasion: Occasion) -> int:
-    return min(occasion.branch.number, _MOST_BRANCHES - 1) if occasion.terms.in_loop else 0
+    lane = min(occasion.branch.number, _MOST_BRANCHES - 1) if occasion.terms.in_loop else 0
+    return lane + _MOST_BRANCHES * occasion.is_stale
 
 
 def can_capture(program: Program, call: Call) -> bool:
@@ -105,6 +106,13 @@ class Execution:
             graphs[segment] = sibling
         self.graphs, self._static_outputs = graphs, outputs
         self.wants_capture, self.shortfall = False, self.program.why_no_kernels
+
+    def replay_last_segment(self) -> None:
+        self.graphs[self.program.stages.segments[-1]].replay()
+
+    def drop_graphs(self, captures_again: bool) -> None:
+        self.graphs, self._static_outputs = {}, []
+        self.wants_capture, self.runs = captures_again, 0
 
     def own_tensors(self) -> list[Tensor]:
         return [*(each.tensor for each in (*self._inputs, *self._slots)), *self._static_outputs]

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from compilefast.runtime.loop import Branch
+from compilefast.runtime.program import Rewrite
 
 
 class Terms(NamedTuple):
@@ -29,3 +30,5 @@ class Occasion:
     branch: Branch = field(default_factory=Branch)  # by default, of a loop with one step
     layout: torch.memory_format | None = None  # of the outputs; None for eager's strides
     owner: Hashable = None  # tells apart the modules that share a runner
+    rewrite: Rewrite | None = None  # for a new program, in place of the usual passes
+    is_stale: bool = False  # such a step of a split program has CUDA graphs of its own

@@ -28,6 +28,9 @@ from compilefast.runtime.memory import budget_by_rule
 # What the fastest cards compute while Python launches one kernel, about 30 microseconds.
 _OPERATIONS_IN_A_LAUNCH = 2e10
 
+# As `run_passes`, but it is also given the placeholders of the call's inputs.
+Rewrite = Callable[[Graph, list[Node], Collection[str]], dict[str, int]]
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -56,6 +59,7 @@ def build_program(
     most_derived_bytes: float = math.inf,
     caches_steps: bool = False,
     timestep: int | None = None,
+    rewrite: Rewrite | None = None,
 ) -> Program:
     """Outside a loop no stage is kept between calls, and no pass that counts on that is run."""
     devices = [*(tensor.device for tensor in inputs), *(output.device for output in recording.result.specs)]
@@ -70,7 +74,11 @@ def build_program(
         mark_deep_features(recording.graph)
     operations = sum(map(_operations, calls_to(recording.graph, aten.linear.default, aten.conv2d.default)))
     skip = [*options.disable, *(() if in_loop else LOOP_PASSES)]
-    rewrites = run_passes(recording.graph, skip if options.precision == "fp8" else [*skip, *FP8_PASSES])
+    skip += () if options.precision == "fp8" else FP8_PASSES
+    if rewrite:
+        rewrites = rewrite(recording.graph, placeholders[len(weights) :][: len(inputs)], skip)
+    else:
+        rewrites = run_passes(recording.graph, skip)
     is_batched = in_loop and not late and not caches_steps and "batch_modulation" not in skip
     if is_batched and timestep is not None:
         products = batch_modulation(recording.graph, placeholders[len(weights) + timestep])

@@ -81,6 +81,7 @@ class Runner:
                 min(terms.derived_share, self._derived_share) * max(1, weights.nbytes),
                 caches_steps=terms.step_cache > 1,
                 timestep=call.timestep,
+                rewrite=occasion.rewrite,
             )
         self.programs.add(key, program)
         self._executions.drop(lambda program: program not in self.programs)

@@ -43,7 +43,8 @@ def quantize_convs(graph: Graph) -> int:
         require_fp8(spec(x))
         rows, device = shape(weight)[0], spec(x).device
 
-        unit = emit(x, e4m3_unit, gain, intercept, math.prod(shape(x)[1:]) // groups)
+        whole = x.meta.get("whole_shape", shape(x))  # of a patch, the moments are those of the whole map
+        unit = emit(x, e4m3_unit, gain, intercept, math.prod(whole[1:]) // groups)
         unit.meta["spec"] = Spec((), torch.float32, device)
         matrix = reshaped(x, weight, (rows, math.prod(shape(weight)[1:])))
         specs = Spec(shape(matrix), fp8.E4M3, device), Spec((rows,), torch.float32, device)
