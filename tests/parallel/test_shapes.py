@@ -1,0 +1,44 @@
+"""Heads, tokens and rows that do not divide, masks, and other geometries, in float64."""
+
+import pytest
+import torch
+
+import compilefast
+from compilefast import Parallel
+from compilefast.pipelines.reports import component_reports
+from tests.parallel.models import Attention, Convolutions, drawn
+from tests.parallel.ranks import on_ranks
+
+pytestmark = pytest.mark.slow
+
+
+@torch.no_grad()
+def check(rank, model, parallel, inputs_of):
+    expected = model(*inputs_of(0))
+    compilefast.compile(model, parallel=parallel, trust=[type(model)], strict=True)
+    for _ in range(2):
+        torch.testing.assert_close(model(*inputs_of(rank)), expected, rtol=1e-10, atol=1e-10)
+    return component_reports(model)[0].step_ops
+
+
+def attentions(rank, ranks):
+    parallel = Parallel(sequence=ranks)
+    for text in (1, 6):
+        for mask in (None, (2, 1, 1, 11 + text), (1, 5, 11 + text, 11 + text), (11 + text, 11 + text)):
+            shapes = (2, 11, 8), (2, text, 8), *([mask] if mask else [])
+            ops = check(rank, Attention(), parallel, lambda seed, shapes=shapes: drawn(seed, *shapes))
+            assert (ops["to_heads"], ops["to_tokens"], ops["fetch"]) == (1, 1, 1)
+    for model in (Attention(heads=6, key_heads=2), Attention(heads=2)):
+        ops = check(rank, model, parallel, lambda seed: drawn(seed, (2, 11, 8), (2, 3, 8), (14, 14)))
+        assert "to_heads" not in ops
+
+
+def convolutions(rank, ranks):
+    for rows in (4, 5, 9, 14, 23):
+        check(rank, Convolutions(), Parallel(patches=ranks), lambda seed, h=rows: drawn(seed, (2, 4, h, 5)))
+
+
+@pytest.mark.parametrize("cases", [attentions, convolutions])
+@pytest.mark.parametrize("ranks", [pytest.param(3, marks=pytest.mark.exhaustive), 4])
+def test_every_rank_returns_rank_0s_whole_result(cases, ranks):
+    assert on_ranks(ranks, cases, ranks) == [None] * ranks
