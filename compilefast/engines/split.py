@@ -13,7 +13,7 @@ from compilefast.engines.examiner import Examiner
 from compilefast.engines.fallback import Original
 from compilefast.engines.fused import FusedEngine
 from compilefast.engines.role import Role
-from compilefast.errors import Deferred
+from compilefast.errors import Deferred, Unsupported
 from compilefast.locks import ProcessLock
 from compilefast.options import Options
 from compilefast.parallel.agreement import Agreement
@@ -43,7 +43,12 @@ class SplitEngine(FusedEngine):
 
     def together(self, fast: Callable[[], Any], original: Original) -> Any:
         """`fast` leads to `run`. If it fails on any rank, before that or within it, it fails on all."""
-        return self._agreement.call(fast, is_callers_error=lambda: original.has_failed)
+        try:
+            return self._agreement.call(fast, is_callers_error=lambda: original.has_failed)
+        except Unsupported as refusal:  # Regions may yet make it a fast call, with no word of the ranks.
+            warn = not (self._role.is_vae_half or isinstance(refusal, Deferred))
+            self._counters.note("ranks", f"every rank computes all of it: {refusal}", warn)
+            raise
 
     def run(self, module: nn.Module, call: Call, original: Original, occasion: Occasion) -> Any:
         if caller_is_capturing():

@@ -36,8 +36,14 @@ class _Trade(NamedTuple):
     team: Team
 
 
-def split_attention(follower: Follower, node: Node, by_heads: bool, may_be_stale: bool) -> bool:
-    """With `by_heads`, an attention whose queries are still whole is where the split begins."""
+def begin_at_attention(follower: Follower, node: Node) -> bool:
+    """A split of tokens begins at any attention whose queries are still whole."""
+    return split_attention(follower, node, by_heads=True, may_be_stale=False, begins=True)
+
+
+def split_attention(
+    follower: Follower, node: Node, by_heads: bool, may_be_stale: bool, begins: bool = False
+) -> bool:
     q, k, v, mask, _, is_causal, *_ = arguments(node)
     shares, ranks = follower.shares, follower.team.size
     if any(len(shape(x)) != 4 for x in (q, k, v)) or mask in shares or is_causal:
@@ -45,8 +51,11 @@ def split_attention(follower: Follower, node: Node, by_heads: bool, may_be_stale
     held = [shares[x] for x in (q, k, v) if x in shares]
     if any(share.dim != _TOKENS for share in held):
         return False
-    if not held and (not by_heads or shape(q)[_TOKENS] < ranks):
+    if not held and not begins:
         return False
+    if not held and shape(q)[_TOKENS] < ranks:
+        follower.keep_whole(node)
+        return True
     share = shares.get(q) or follower.natural_share(q, _TOKENS)
     is_own = shape(q)[_TOKENS] == shape(k)[_TOKENS] and follower.is_from_sample(k)
     is_alike = shape(q) == shape(k) == shape(v) and same_dtype(q, k, v)

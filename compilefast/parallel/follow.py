@@ -64,8 +64,8 @@ class Follower:
             for node in self._nodes:
                 if node in self._from_sample and node.op != "placeholder":
                     self._visit(node, mixers.get(node.target))
-            if not self.shares:
-                raise CannotSplit(f"it has nothing that works on {self._what}, or too few of those")
+            if not self.shares and not self._gathered:  # with fewer of them than ranks, all stays whole
+                raise CannotSplit(f"it has nothing that works on {self._what}")
         except CannotSplit:
             old = set(self._nodes)
             self._erase(lambda node: node not in old)

@@ -1,6 +1,5 @@
 """From a whole model's graph to one rank's: the halves of the batch first, then tokens or rows."""
 
-import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +7,7 @@ from torch.fx import Graph, Node
 
 from compilefast.errors import ParallelError
 from compilefast.graph.nodes import arguments, aten, calls_to, depending_on, erase_dead_nodes, shape
-from compilefast.parallel.attention import ATTENTION, split_attention, trade_tokens_for_heads
+from compilefast.parallel.attention import ATTENTION, begin_at_attention, trade_tokens_for_heads
 from compilefast.parallel.degrees import Parallel
 from compilefast.parallel.exchanges import Exchange
 from compilefast.parallel.follow import CannotSplit, Follower
@@ -59,8 +58,7 @@ class Split:
                 patches = Patches(by_heads=degrees.sequence > 1, may_be_stale=bool(degrees.stale_after))
                 Follower(graph, sample, team, "rows").run(patches.mixers)
             else:
-                attention = functools.partial(split_attention, by_heads=True, may_be_stale=False)
-                Follower(graph, sample, team, "tokens").run({ATTENTION: attention})
+                Follower(graph, sample, team, "tokens").run({ATTENTION: begin_at_attention})
         return degrees
 
     def _choose(self, graph: Graph, sample: Node) -> Parallel:

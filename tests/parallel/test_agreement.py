@@ -11,6 +11,7 @@ import compilefast
 from compilefast import Parallel
 from compilefast.errors import FallbackError, ParallelError
 from compilefast.parallel.wire import Wire
+from compilefast.pipelines.reports import component_reports
 from compilefast.runtime import runner
 from compilefast.runtime.execution import Execution
 from tests.parallel.models import Attention, drawn
@@ -89,6 +90,7 @@ def troubles(rank):
     model, verdicts = split(), []
     with model.q.register_forward_hook(lambda *_: None) if rank == 2 else nullcontext():
         verdicts.append(is_fast(model))
+    assert any(note.startswith("every rank computes all") for note in component_reports(model)[0].notes)
     verdicts.append(is_fast(model))
     for error in (torch.OutOfMemoryError("full"), RuntimeError("a kernel failed")):
         with pytest.MonkeyPatch.context() as patch:

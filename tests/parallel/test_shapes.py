@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from diffusers import FluxTransformer2DModel
 
 import compilefast
 from compilefast import Parallel
@@ -42,3 +43,23 @@ def convolutions(rank, ranks):
 @pytest.mark.parametrize("ranks", [pytest.param(3, marks=pytest.mark.exhaustive), 4])
 def test_every_rank_returns_rank_0s_whole_result(cases, ranks):
     assert on_ranks(ranks, cases, ranks) == [None] * ranks
+
+
+def flux_with_seven_heads(rank):
+    torch.manual_seed(0)
+    sizes = {"attention_head_dim": 16, "joint_attention_dim": 8, "pooled_projection_dim": 8}
+    depths = {"num_layers": 1, "num_single_layers": 1}
+    model = FluxTransformer2DModel(
+        in_channels=4, num_attention_heads=7, axes_dims_rope=(4, 6, 6), **sizes, **depths
+    )
+    shapes = (1, 25, 4), (1, 5, 8), (1, 8), (1,), (25, 3), (5, 3)  # the last rank has none of the prompt
+    with torch.no_grad():
+        expected = model.eval()(*(x.float() for x in drawn(0, *shapes))).sample
+        compilefast.compile(model, parallel=Parallel(sequence=6), strict=True)
+        torch.testing.assert_close(model(*(x.float() for x in drawn(rank, *shapes))).sample, expected)
+    return component_reports(model)[0].step_ops["to_heads"]
+
+
+@pytest.mark.exhaustive
+def test_flux_on_six_ranks_with_heads_and_tokens_that_do_not_divide():
+    assert on_ranks(6, flux_with_seven_heads) == [2] * 6
