@@ -46,7 +46,7 @@ def test_sequence_with_tokens_that_do_not_divide(name):
     check(2, name, Parallel(sequence=2), "sequence=2", ODD_TOKENS | {"steps": 3})
 
 
-@pytest.mark.parametrize("name", ["flux", *map(rare, TRANSFORMERS[1:])])
+@pytest.mark.parametrize("name", [*map(rare, TRANSFORMERS)])
 def test_more_ranks_than_heads_or_than_tokens_in_the_prompt(name):
     check(3, name, Parallel(sequence=3), "sequence=3", {"tokens": 2, "steps": 3})
 
@@ -71,7 +71,7 @@ def test_new_sizes_and_maps_with_fewer_rows_than_ranks(name):
     ("ranks", "name", "parallel", "split"),
     [
         (4, "sdxl", "auto", "guidance=2, patches=2"),
-        (4, "sd35-medium", "auto", "guidance=2, sequence=2"),
+        rare(4, "sd35-medium", "auto", "guidance=2, sequence=2"),
         (2, "wan", "auto", "sequence=2"),  # it calls the model once for each prompt
         rare(3, "sd15", "auto", "patches=3"),
         rare(4, "controlnet", Parallel(guidance=2, patches=2), "guidance=2, patches=2"),
@@ -114,6 +114,7 @@ def in_fp8(rank):
     return distance(found, exact), distance(alone, exact), compilefast.stats(pipe).rewrites
 
 
+@pytest.mark.exhaustive
 def test_fp8_is_as_near_as_on_one_rank():
     for error, alone, rewrites in on_ranks(2, in_fp8):
         assert ROUNDING < error < 2 * alone

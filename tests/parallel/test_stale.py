@@ -123,6 +123,7 @@ def around_an_abandoned_image(rank):
     return torch.equal(first, image(pipe, "sdxl", seed=rank, steps=4)), distance(first, exact)
 
 
+@pytest.mark.exhaustive
 def test_nothing_stale_survives_an_image():
     for is_same, effect in on_ranks(2, around_an_abandoned_image):
         assert is_same
