@@ -20,12 +20,13 @@ from compilefast.locks import ProcessLock
 from compilefast.options import Options, parse_options
 from compilefast.runtime.call import Call
 from compilefast.runtime.memory import with_room
-from compilefast.runtime.occasion import Occasion
+from compilefast.runtime.occasion import Occasion, Terms
 from compilefast.runtime.runner import Runner
 from compilefast.runtime.weights import Weights, is_plain_tensor
 from compilefast.torch_internals import inductor_compile
 
 _MOST_BLOCKS = 64  # times `max_graphs` is how many CUDA graphs the modules that share a graph may have
+_TERMS = Terms(graphs="if short")  # or each of FLUX's blocks would keep its outputs for good
 
 
 def backend(
@@ -95,7 +96,7 @@ class CompiledGraph:
         first_use = {id(weight): index for index, weight in enumerate(weights.tensors)}
         key = (weights.forms, tuple(first_use[id(weight)] for weight in weights.tensors), call.signature)
         if not original.has_run and (program := self._runner.find(key, weights, call)):
-            return run_again(self._runner, program, weights, call, Occasion())
+            return run_again(self._runner, program, weights, call, Occasion(_TERMS))
         started = time.perf_counter()
         if original.before is None:
             before = keep_arguments(call)
@@ -104,7 +105,7 @@ class CompiledGraph:
                 raise Unsupported(reason)
             original.before = before
         record = functools.partial(record_call, forward, weights.tensors)
-        result = run_first(self._runner, key, record, weights, call, original, Occasion())
+        result = run_first(self._runner, key, record, weights, call, original, Occasion(_TERMS))
         self.counters.log_recording("new shapes or settings", time.perf_counter() - started)
         return result
 

@@ -19,6 +19,7 @@ def notes_on(program: Program, wants_graphs: bool) -> Iterator[tuple[str, str | 
         yield "graphs", reason and f"no CUDA graphs: {reason}", False
         for kernel, reason in kernels_off(program.device).items():
             yield kernel, f"kernel off ({kernel}): {reason}", False
-        uses_own_fp8 = any(name.startswith("fp8_linear") for name in program.stages.step_ops)
-        if (uses_own_fp8 or "fp8_conv" in program.rewrites) and (reason := why_slow(program.device)):
+        # A transformer's products may all be PyTorch's own, which need none of our kernels.
+        uses_own_fp8 = {"fp8_linear", "fp8_conv"} & {*program.rewrites, *program.stages.step_ops}
+        if uses_own_fp8 and (reason := why_slow(program.device)):
             yield "fp8", f"precision='fp8' is slower than 16 bits here: {reason}", True
