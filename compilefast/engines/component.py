@@ -38,6 +38,8 @@ from compilefast.torch_internals import call_original, forward_hooks
 
 # Of a model that is offloaded after each image. Its user has no room to spare.
 _DERIVED_SHARE_IF_OFFLOADED = 0.05
+# Some guiders hook the model for one of each step's calls, so it may be whole and split in turn.
+_CALLS_BEFORE_A_RELEASE = 4
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -59,10 +61,9 @@ class Component:
         self._names, self._announce = names, announce
         self._numbers = Numbers(role)
         self._loops = LoopFinder(role)
-        if options.step_cache > 1 and role.is_unet:
-            counters.note("lossy", f"step_cache={options.step_cache} changes the image")
         self._engine: FusedEngine | InductorEngine
         self._regions: Regions | None = None
+        self._was_whole, self._calls_alike = True, 0
         if options.engine == "fused":
             examiner = Examiner(role, Rules(role, options.trust, allows_holes=True), Surroundings())
             if mesh := options.parallel and current_mesh():
@@ -104,7 +105,8 @@ class Component:
             if len(parts) > 1 and self._is_plain(module, args[0]):
                 return torch.cat([self._forward(module, layout, forward, (part,), {}) for part in parts])
         named = dict(zip(self._names, args, strict=False)) | kwargs
-        occasion = Occasion(self._terms(module), self._branch(named), layout, self._engine.owner)
+        moves = self._role.moves_weights(module)
+        occasion = Occasion(self._terms(moves), self._branch(named), layout, self._engine.owner)
         original = Original(functools.partial(forward, *args, **kwargs))
         fast = functools.partial(self._whole, module, args, kwargs, named, original, occasion, refusal)
         if isinstance(self._engine, SplitEngine):
@@ -115,7 +117,7 @@ class Component:
         try:
             return run_or_fall_back(fast, original, self._counters, by_regions)
         finally:
-            self._engine.examiner.after_call(module, lets_go=occasion.terms is FRUGAL)
+            self._engine.examiner.after_call(module, lets_go=moves is Moves.REPLACED_EACH_CALL)
 
     def _whole(
         self,
@@ -127,9 +129,8 @@ class Component:
         occasion: Occasion,
         refusal: str | None,
     ) -> Any:
-        require_plain_inference(
-            module.parameters() if refusal else ()
-        )  # first: a mode would see what follows
+        # First, since a mode would see what follows.
+        require_plain_inference(module.parameters() if refusal else ())
         if refusal:
             raise Obstructed(refusal)
         if tensors := self._numbers.as_tensors(named):
@@ -148,8 +149,11 @@ class Component:
             if leaves_mark and call.tensors and call.tensors[0].is_cuda and not caller_is_capturing():
                 leave_mark(call.tensors, call.tensors[0].device)
             result = self._engine.run(module, call, original, occasion)
-            if self._regions:
-                self._regions.release()
+            snapshot = self._engine.examiner.latest
+            self._ran(
+                is_whole=True,
+                is_frugal=occasion.terms is FRUGAL or bool(snapshot and snapshot.weights.layers),
+            )
             return result
 
     def _by_regions(
@@ -157,31 +161,47 @@ class Component:
     ) -> tuple[Any, Refusal | None]:
         assert self._regions
         with self._lock():
-            if refusal.is_lasting:
-                self._engine.release()
+            self._ran(is_whole=False, is_frugal=occasion.terms is FRUGAL)
             if not self._regions.has_parts(module):
                 return None, refusal
             if original.has_run:
                 reason = f"{Unsettled.PREFIX} showed that it has to be split: {refusal.reason}"
                 return None, Refusal(reason, Unsettled)
-            if occasion.terms.step_cache > 1:
-                self._counters.note(
-                    "step cache", f"step_cache is off where it is split: {refusal.reason}", True
-                )
             return self._regions.run(module, original, replace(occasion, layout=None), refusal)
 
-    def _terms(self, module: nn.Module) -> Terms:
-        moves = self._role.moves_weights(module)
-        if moves is Moves.EACH_CALL:
+    def _ran(self, is_whole: bool, is_frugal: bool) -> None:
+        """Release what the other way of running holds, and say which options this way does without."""
+        if self._regions is None:
+            return
+        self._calls_alike = self._calls_alike + 1 if is_whole == self._was_whole else 1
+        if is_whole and not self._was_whole:
+            self._counters.note("regions", None)
+        self._was_whole = is_whole
+        if self._calls_alike == _CALLS_BEFORE_A_RELEASE:
+            (self._regions if is_whole else self._engine).release()
+        frugal = "while its weights are fetched, cast or unpacked at each call"
+        if self._options.step_cache > 1 and self._role.is_unet:
+            why = frugal if is_frugal else None if is_whole else "while the model is split"
+            on = f"step_cache={self._options.step_cache} changes the image"
+            self._counters.note("step cache", f"step_cache is off {why}" if why else on, warn=bool(why))
+        if self._options.precision == "fp8" and self._role.timestep:
+            self._counters.note(
+                "no fp8", f"precision='fp8' is off {frugal}" if is_frugal else None, warn=True
+            )
+
+    def _terms(self, moves: Moves) -> Terms:
+        if moves.is_at_each_call:
             return FRUGAL
         is_split = isinstance(self._engine, SplitEngine)  # A split has to see every op.
+        in_loop, is_offloaded = self._role.timestep is not None, moves is Moves.EACH_IMAGE
         return Terms(
-            in_loop=self._role.timestep is not None,
-            derived_share=_DERIVED_SHARE_IF_OFFLOADED if moves is Moves.EACH_IMAGE else math.inf,
-            # A VAE's kernels outlast their launches, and a graph would hold its gigabytes for good.
-            graphs="never" if self._role.is_vae_half else "always",
+            in_loop,
+            derived_share=_DERIVED_SHARE_IF_OFFLOADED if is_offloaded else math.inf,
+            # A VAE's kernels outlast their launches, and a graph would hold its gigabytes for good. An
+            # offloaded encoder would never replay one.
+            graphs="never" if self._role.is_vae_half or (is_offloaded and not in_loop) else "always",
             step_cache=self._options.step_cache if self._role.is_unet else 1,
-            shares_blocks=self._role.timestep is not None and not self._role.is_unet and not is_split,
+            shares_blocks=in_loop and not self._role.is_unet and not is_split,
         )
 
     def _branch(self, named: Keywords) -> Branch:

@@ -71,8 +71,9 @@ class Examiner:
         return None if self._snapshot is None or self._snapshot.refusal else self._snapshot
 
     def snapshot(self, module: nn.Module) -> Snapshot:
-        if self._snapshot is None or not self._snapshot.still_holds(module):
-            self.let_go()  # or two would be alive at once
+        self._snapshot = self._snapshot and self._snapshot.refreshed(module)
+        if self._snapshot is None:
+            self.let_go()
             with garbage_collection_paused():
                 self._snapshot = Snapshot(module, self._rules)
         return self._snapshot

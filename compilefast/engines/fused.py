@@ -34,7 +34,7 @@ class FusedEngine:
         self, role: Role, examiner: Examiner, runner: Runner, counters: Counters, path: str = ""
     ) -> None:
         self.examiner = examiner
-        self.owner = runner.admit()
+        self.owner = runner.admit(examiner.let_go)
         self._role = role
         self._counters = counters
         self._history = History(once_an_image=role.is_vae_half)
@@ -46,7 +46,7 @@ class FusedEngine:
         return with_room(attempt, call.tensors, lambda: not original.has_failed)
 
     def release(self) -> None:
-        self._runner.release()
+        self._runner.release(self.owner)
 
     def _attempt(self, module: nn.Module, call: Call, original: Original, occasion: Occasion) -> Any:
         # The GPU may be idle until this launch, so the guard runs behind it.

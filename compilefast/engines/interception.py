@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from compilefast.guard.rules import why_custom
+
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  # is given what it replaces
 
 
@@ -39,12 +41,16 @@ def outermost_slot(layer: nn.Module) -> Slot:
     return Slot(vars(layer), "forward", layer.forward)
 
 
-def innermost_slot(layer: nn.Module, elsewhere: Iterable[dict[str, Any]]) -> Slot | None:
-    """The class's own `forward`, under whatever wraps it, if that keeps it on the layer or `elsewhere`."""
+def innermost_slot(layer: nn.Module, places: Iterable[tuple[dict[str, Any], str]]) -> Slot | None:
+    """The class's own `forward`, if it is bare, or under a library's wrappers that keep it in such a place.
+
+    Anyone else's wrapper may keep it and never call it.
+    """
     if "forward" not in vars(layer) or _is_own_forward(layer.forward, layer):
         return outermost_slot(layer)
-    tables = vars(layer), *elsewhere
-    slots = (Slot(table, name, value) for table in tables for name, value in table.items())
+    if why_custom([layer.forward], ()):
+        return None
+    slots = (Slot(table, name, table[name]) for table, name in places if name in table)
     return next((slot for slot in slots if _is_own_forward(slot.forward, layer)), None)
 
 

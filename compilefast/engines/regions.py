@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -27,7 +28,7 @@ from compilefast.guard.surroundings import Surroundings
 from compilefast.guard.walk import OWN_ATTRIBUTE
 from compilefast.locks import ProcessLock
 from compilefast.options import Options
-from compilefast.runtime.memory import budget_by_rule
+from compilefast.runtime.memory import budget_by_rule, make_room
 from compilefast.runtime.occasion import FRUGAL, Occasion, Terms
 from compilefast.runtime.runner import Runner
 from compilefast.torch_internals import is_torch_compiled
@@ -41,6 +42,7 @@ class _Visit:
     occasion: Occasion
     tally: Tally
     doubts_weights: bool
+    lets_go: bool = False  # of the weights, after each region's call
     path: str = ""
 
 
@@ -51,7 +53,6 @@ class Regions:
         self._role = role.for_regions()
         self._counters = counters
         self._is_fp8 = options.precision == "fp8"
-        self._is_in_use = False
         self._share: float | None = None
         self._rules = Rules(role, options.trust, allows_holes=True, allows_hooks=False)
         self._runner = Runner(options, counters, lock)
@@ -67,9 +68,14 @@ class Regions:
         if terms is not FRUGAL:
             share = min(terms.derived_share, self._share_by_rule(module))
             terms = Terms(terms.in_loop, share, "if short" if terms.graphs == "always" else terms.graphs)
-        self._is_in_use = True
-        visit = _Visit(replace(occasion, terms=terms), tally, has_custom_wrapper(module))
-        result = self._split(module, original, visit)
+        lets_go = self._role.moves_weights(module) is Moves.REPLACED_EACH_CALL
+        visit = _Visit(replace(occasion, terms=terms), tally, has_custom_wrapper(module), lets_go)
+        try:
+            result = self._split(module, original, visit)
+        except torch.OutOfMemoryError:  # It cannot be made again, but the next call need not fail too.
+            for device in {weight.device for weight in module.parameters() if weight.is_cuda}:
+                make_room(device)
+            raise
         if tally.regions:
             self._counters.note("regions", tally.describe(refusal.reason))
         return result, tally.failure or (refusal if tally.share < _LEAST_SHARE else None)
@@ -78,14 +84,11 @@ class Regions:
         return next(self._parts(module, _Visit(Occasion(), Tally(), False)), None) is not None
 
     def release(self) -> None:
-        """The module is whole again."""
-        if self._is_in_use:
-            self._is_in_use, self._share = False, None
-            self._runner.release()
-            self._sizes.clear()
-            for engine in self._engines.values():
-                engine.examiner.let_go()
-            self._counters.note("regions", None)
+        self._share = None
+        self._runner.release()
+        self._sizes.clear()
+        for engine in self._engines.values():
+            engine.examiner.let_go()
 
     def _share_by_rule(self, module: nn.Module) -> float:
         """The regions divide the whole model's budget by their sizes."""
@@ -128,11 +131,13 @@ class Regions:
                 )
 
     def _entering(self, layer: nn.Module, name: str, visit: _Visit) -> _Visit:
-        occasion = visit.occasion
-        if self._role.moves_weights(layer) is Moves.EACH_CALL:
+        occasion, moves = visit.occasion, self._role.moves_weights(layer)
+        if moves.is_at_each_call:
             occasion = replace(occasion, terms=FRUGAL)
         path = f"{visit.path}.{name}" if visit.path else name
-        return _Visit(occasion, visit.tally, visit.doubts_weights or has_custom_wrapper(layer), path)
+        doubts_weights = visit.doubts_weights or has_custom_wrapper(layer)
+        lets_go = visit.lets_go or moves is Moves.REPLACED_EACH_CALL
+        return _Visit(occasion, visit.tally, doubts_weights, lets_go, path)
 
     def _run_patched(
         self, module: nn.Module, visit: _Visit, forward: Callable[..., Any], args: Any, kwargs: Any
@@ -164,12 +169,14 @@ class Regions:
                 return result
             tally.refused[visit.path] = refusal.reason
             tally.failure = tally.failure or (refusal if refusal.is_failure else None)
+            if refusal.is_lasting:
+                engine.release()
             if refusal.may_split and not original.has_run:
                 return self._split(module, original, visit)
             tally.in_python += self._size(module)
             return original()
         finally:
-            engine.examiner.after_call(module, lets_go=visit.occasion.terms is FRUGAL)
+            engine.examiner.after_call(module, visit.lets_go)
 
     def _engine(self, module: nn.Module, path: str) -> FusedEngine:
         if module not in self._engines:

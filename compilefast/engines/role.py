@@ -19,6 +19,11 @@ class Moves(Enum):
     NEVER = auto()
     EACH_IMAGE = auto()
     EACH_CALL = auto()
+    REPLACED_EACH_CALL = auto()  # by new tensors, so whoever holds the old ones keeps them on the card
+
+    @property
+    def is_at_each_call(self) -> bool:
+        return self in (Moves.EACH_CALL, Moves.REPLACED_EACH_CALL)
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,8 @@ class Role(Library):
     def moves_weights(self, layer: nn.Module) -> Moves:
         return Moves.NEVER
 
-    def places_of_forward(self, layer: nn.Module) -> Iterable[dict[str, Any]]:
-        """Where the wrappers around a layer's `forward` may keep it, beside the layer's own attributes."""
+    def places_of_forward(self, layer: nn.Module) -> Iterable[tuple[dict[str, Any], str]]:
+        """The tables and names under which a library's wrappers keep the `forward` that they wrap."""
         return ()
 
     def prepare(self, module: nn.Module, kwargs: dict[str, Any]) -> None:

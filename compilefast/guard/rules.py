@@ -52,18 +52,18 @@ class Rules:
         if isinstance(layer, torch.jit.ScriptModule) or is_torch_compiled(layer):
             return f"a submodule is compiled on its own ({type(layer).__name__})"
         hooks = forward_hooks(layer)
-        reason = self.library.why_wrapped(layer) or _why_custom([*hooks, vars(layer).get("forward")], vouched)
+        reason = self.library.why_wrapped(layer) or why_custom([*hooks, vars(layer).get("forward")], vouched)
         return reason or ("a layer has a hook" if hooks and not self.allows_hooks else None)
 
     def why_not_inside(self, layer: nn.Module, vouched: Collection[types.CodeType]) -> str | None:
         if isinstance(layer, torch.jit.ScriptModule):
             return f"a submodule is compiled on its own ({type(layer).__name__})"
         code = type(layer).forward, *self.library.helpers_of(layer)
-        return self.library.why_unsupported(layer) or _why_custom(code, vouched)
+        return self.library.why_unsupported(layer) or why_custom(code, vouched)
 
 
 def has_custom_wrapper(layer: nn.Module) -> bool:
-    return _why_custom([*forward_hooks(layer), vars(layer).get("forward")], ()) is not None
+    return why_custom([*forward_hooks(layer), vars(layer).get("forward")], ()) is not None
 
 
 def is_custom(value: Any, vouched: Collection[types.CodeType]) -> bool:
@@ -76,7 +76,7 @@ def is_custom(value: Any, vouched: Collection[types.CodeType]) -> bool:
     )
 
 
-def _why_custom(callables: Iterable[Any], vouched: Collection[types.CodeType]) -> str | None:
+def why_custom(callables: Iterable[Any], vouched: Collection[types.CodeType]) -> str | None:
     for each in callables:
         while isinstance(each, functools.partial | types.MethodType):
             each = each.func if isinstance(each, functools.partial) else each.__func__

@@ -4,6 +4,7 @@ The check compares identities and addresses in bulk. Only when it fails is the m
 again, and a state that was seen before (a LoRA switched back, say) then finds its program.
 """
 
+import copy
 import hashlib
 import operator
 from itertools import chain
@@ -40,9 +41,17 @@ class Snapshot:
         self._hooks, self._hook_counts = walk.hooks, list(map(len, walk.hooks))
 
     def still_holds(self, module: nn.Module) -> bool:
-        return (
-            self.has_same_objects(module) and self.weights.are_in_place() and self.weights.have_their_form()
-        )
+        return self.refreshed(module) is self
+
+    def refreshed(self, module: nn.Module) -> "Snapshot | None":
+        """Itself if it still holds, or a copy if no more than the weights' addresses have changed."""
+        if not self.has_same_objects(module) or not self.weights.have_their_form():
+            return None
+        if self.weights.are_in_place():
+            return self
+        moved = copy.copy(self)
+        moved.weights = Weights(self.weights.tensors, self.weights.layers)
+        return moved if moved.weights.devices == self.weights.devices else None
 
     def has_same_objects(self, module: nn.Module) -> bool:
         return (

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from compilefast.guard.references import rounded
 from compilefast.guard.rules import Rules, is_custom
+from compilefast.guard.trust import is_foreign_extension
 from compilefast.guard.values import ARRAYS, key_of
 from compilefast.guard.vouched import Binding, globals_named_by, own_functions, vouched_code
 from compilefast.runtime.weights import is_plain_tensor
@@ -176,10 +177,11 @@ class Walk:
         if isinstance(value, ARRAYS):
             self.arrays.append(value)
             return {"values": repr(key_of(value) or self._hold(value))}
-        # Calling it is refused, so its own state does not matter. Its class may be patched for a while.
+        # Calling it is refused, so only vouched code reads its state. Its class may be patched for a while.
         if is_custom(value, self.vouched):
             self.has_custom_code = True
-            return {"identity": self._hold(value), "__class__": type(value)}
+            state = self._parts_of_object(value) if self.vouched else {}
+            return state | {"identity": self._hold(value), "__class__": type(value)}
         if isinstance(value, _NEVER_READ):
             return {"identity": self._hold(value)}
         return self._parts_of_object(value)
@@ -203,6 +205,7 @@ class Walk:
     def _parts_of_class(self, kind: type) -> dict[Any, Any]:
         """Patching a class changes every instance."""
         self.holders.append(vars(kind))
+        is_own = bool(self.vouched) and is_foreign_extension(kind.__module__)
         parts: dict[Any, Any] = {"identity": self._hold(kind), **dict(enumerate(kind.__bases__))}
         for name, part in vars(kind).items():
             if own := [f for f in own_functions(part) if self._is_vouched(f)] if self.vouched else []:
@@ -211,7 +214,8 @@ class Walk:
                 parts[name] = self._hold(part)
                 self.has_custom_code |= is_custom(part, self.vouched)
             elif not name.startswith("__"):
-                parts[name] = part if key_of(part) or isinstance(part, Tensor) else self._hold(part)
+                is_followed = is_own or key_of(part) or isinstance(part, Tensor)
+                parts[name] = part if is_followed else self._hold(part)
         return parts
 
     def _hold(self, value: Any) -> int:
@@ -229,7 +233,12 @@ class Walk:
         bindings = globals_named_by(function)
         self.bindings += bindings
         named = {f"{table.get('__name__')}.{name}": table[name] for table, name in bindings}
-        return parts | named | {"defaults": function.__defaults__, "keywords": function.__kwdefaults__}
+        return (
+            parts
+            | named
+            | {"defaults": function.__defaults__, "keywords": function.__kwdefaults__}
+            | {"attributes": vars(function)}
+        )
 
 
 def ignored_on(rules: Rules, is_root: bool) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -103,6 +104,7 @@ def _is_plain_attention(layer: Any) -> bool:
 
 _TIMESTEPS = ("timestep", "timesteps", "timestep_ratio", "t")
 _RESIDUALS = frozenset(("down_block_additional_residuals", "mid_block_additional_residual"))
+_FROM_CONTROLNET = re.compile("residual|_samples$|block_controlnet")
 _NUMBERS = {
     "UNet2DConditionModel": (("timestep", (int, float)),),
     "UNet2DModel": (("timestep", (int,)),),  # it truncates a float
@@ -124,7 +126,9 @@ def role_of(part: Part, came_with_pipeline: bool = False) -> LibraryRole:
         return LibraryRole(is_vae_half=is_vae_half, came_with_pipeline=came_with_pipeline)
     return LibraryRole(
         timestep,
-        conditioning=frozenset(others) - _RESIDUALS - {timestep},
+        conditioning=frozenset(
+            name for name in others if name != timestep and not _FROM_CONTROLNET.search(name)
+        ),
         numbers=next((_NUMBERS[name] for name in classes if name in _NUMBERS), ()),
         late=_RESIDUALS,
         feeds_unet="ControlNetModel" in classes,

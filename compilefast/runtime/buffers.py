@@ -26,6 +26,7 @@ class Buffers:
     """A buffer lives as long as some execution uses it. All sizes thus share the derived weights."""
 
     def __init__(self) -> None:
+        self.fills = 0  # how often a segment has written to any
         self._alive: weakref.WeakValueDictionary[Any, Buffer] = weakref.WeakValueDictionary()
 
     def take(self, wanted: Sequence[tuple[Hashable, Spec, torch.memory_format]]) -> list[Buffer]:

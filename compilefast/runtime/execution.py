@@ -21,6 +21,7 @@ from compilefast.runtime.table import Table
 
 # Each has its own copy of what depends on the conditioning. Any further ones take turns at the last.
 _MOST_BRANCHES = 3
+_DERIVED = Label(Stage.WEIGHTS)
 
 
 def lane_of(occasion: Occasion) -> int:
@@ -43,9 +44,11 @@ class Execution:
         self.shortfall = program.why_no_kernels  # why it runs slower than it should
         self.runs = 0
         self._static_outputs: list[Tensor] = []
+        self._buffers = buffers
+        self._derived_as_of: tuple[object, int] | None = None
         # Derived weights are shared by a module's sizes and branches, and inputs of the step by everyone.
         stages, lane = program.stages, (occasion.owner, lane_of(occasion))
-        derived = {n for each in stages.segments if each.label == Label(Stage.WEIGHTS) for n in each.slots}
+        derived = {n for each in stages.segments if each.label == _DERIVED for n in each.slots}
         slots = [
             ((occasion.owner,) if number in derived else lane, spec, torch.contiguous_format)
             for number, spec in enumerate(stages.slots)
@@ -124,10 +127,17 @@ class Execution:
         return self._static_outputs
 
     def _holds(self, segment: Segment, mark: object) -> bool:
-        recipes = self.program.stages.recipes
-        return all(self._slots[n].mark == mark and self._slots[n].recipe == recipes[n] for n in segment.slots)
+        # A UNet has hundreds of derived weights, and nothing but `_fill` writes to those.
+        if segment.label == _DERIVED and self._derived_as_of == (mark, self._buffers.fills):
+            return True
+        recipes, slots = self.program.stages.recipes, self._slots
+        holds = all(slots[n].mark == mark and slots[n].recipe == recipes[n] for n in segment.slots)
+        if holds and segment.label == _DERIVED:
+            self._derived_as_of = mark, self._buffers.fills
+        return holds
 
     def _fill(self, segment: Segment, mark: object, launch: Callable[[Segment], Any]) -> None:
+        self._buffers.fills += 1
         for number in segment.slots:  # a failure half way leaves them in no known state
             self._slots[number].mark = None
         launch(segment)

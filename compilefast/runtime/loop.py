@@ -4,6 +4,7 @@ A write through `.data` moves no version counter, so nothing derived from weight
 Within one, a *mark* stands for a value: whatever was made under the same marks still holds.
 """
 
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,7 +55,7 @@ class Branch:
 
     def mark_weights(self, owner: Hashable, weights: Weights) -> tuple[object, bool]:
         versions = weights.versions()
-        return self.weights.of(owner, None if versions is None else (weights, versions))
+        return self.weights.of(owner, None if versions is None else (weakref.ref(weights), versions))
 
     def mark_conditioning(self, call: Call) -> dict[int, object]:
         return {
@@ -65,14 +66,14 @@ class Branch:
 
 class Loop:
     def __init__(self, schedule: Callable[[], Any] | None = None) -> None:
-        self._schedule = schedule
+        self.schedule = schedule
         self._weights = Marks()
         self._branches: dict[Hashable, Branch] = {}
 
     def advance(self, name: Hashable) -> Branch:
         """The branch of that name, at its next step."""
         if name not in self._branches:
-            self._branches[name] = Branch(len(self._branches), -1, self._weights, schedule=self._schedule)
+            self._branches[name] = Branch(len(self._branches), -1, self._weights, schedule=self.schedule)
         self._branches[name].step += 1
         return self._branches[name]
 
@@ -91,4 +92,11 @@ def _state(tensor: Tensor) -> Any:
     """Inference tensors do not count their writes."""
     if tensor.is_inference():
         return None
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version_of(tensor)
+    return (
+        id(tensor.untyped_storage()),
+        tensor.data_ptr(),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        version_of(tensor),
+    )

@@ -45,7 +45,7 @@ class Programs:
     def add(self, key: Hashable, program: Program) -> None:
         self._programs[program] = key
         self._by_key.setdefault(key, []).append(program)
-        if len(self._programs) > self.most:
+        while len(self._programs) > self.most:
             self.remove(next(iter(self._programs)))
 
     def remove(self, program: Program) -> Hashable:

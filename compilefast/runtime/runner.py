@@ -1,8 +1,10 @@
 """Build programs, and run them on shared buffers and CUDA graphs. The caller holds the runner's lock."""
 
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -51,7 +53,7 @@ class Runner:
         self._options = options
         self._counters = counters
         self._sets_of_weights = sets_of_weights
-        self._owners = 0
+        self._names = itertools.count()
         self._sizes: dict[Hashable, tuple[int, int]] = {}  # of each one's derived weights, and of its own
         self._derived_share = math.inf
         self._executions = Executions(lock)
@@ -84,15 +86,22 @@ class Runner:
                 rewrite=occasion.rewrite,
             )
         self.programs.add(key, program)
-        self._executions.drop(lambda program: program not in self.programs)
+        self._executions.drop(lambda key: key.program not in self.programs)
         self._counters.count_compile(program.rewrites, program.stages.step_ops)
         return program
 
-    def admit(self) -> int:
-        """Make room for one more module's `max_graphs`, and return the name that it goes by here."""
-        self._owners += 1
-        self.programs.most = self._options.max_graphs * self._owners
-        return self._owners
+    def admit(self, let_go: Callable[[], None]) -> int:
+        """Make room for one more module's `max_graphs`, and return the name that it goes by here.
+
+        `let_go` is a method, which is called when that module's weights leave. With its object goes the room.
+        """
+        owners = self._executions.on_departure
+        for gone in [owner for owner, method in owners.items() if method() is None]:
+            self.release(gone)
+            del owners[gone]
+        owners[owner := next(self._names)] = weakref.WeakMethod(let_go)
+        self.programs.most = self._options.max_graphs * len(owners)
+        return owner
 
     def can_replay(self, program: Program, weights: Weights, occasion: Occasion) -> bool:
         """Whether a call is safe to run on trust, and to throw away if the module has changed."""
@@ -124,7 +133,8 @@ class Runner:
                     values, lasting=None if execution.graphs else [*execution.own_tensors(), *given]
                 )
             del values
-            self._idle_since = now(program.device) if program.device and program.stages.has_opening else None
+            opens = execution.graphs and program.stages.has_opening
+            self._idle_since = now(program.device) if program.device and opens else None
             self._executions.keep(execution, weights, occasion, self.programs.most * self._sets_of_weights)
             # Where weights come and go, a capture waits until they have come back once. One that found
             # no memory is tried again, at ever longer intervals.
@@ -136,9 +146,12 @@ class Runner:
             self._counters.count_fallback(execution.shortfall)
         return outputs
 
-    def release(self) -> None:
-        """Give up all buffers and graphs. The programs stay."""
-        self._executions.drop()
+    def release(self, owner: Hashable = None) -> None:
+        """Give up all buffers and graphs, or one module's. The programs stay."""
+        if owner is None:
+            self._executions.drop()
+        elif self._sizes.pop(owner, None):
+            self._executions.drop(lambda key: key.owner == owner)
 
     def derived_bytes(self, device: torch.device) -> int:
         most = max((p.budget.spent for p in self.programs if p.device == device), default=0)
@@ -153,7 +166,7 @@ class Runner:
         self.release()
         if spent := self.derived_bytes(device):
             most = spent // 2 if spent // 2 >= _SMALLEST_BUDGET else 0
-            self._derived_share = most / sum(own for _, own in self._sizes.values())
+            self._derived_share = most / max(1, sum(own for _, own in self._sizes.values()))
             self._sizes.clear()
             for program in self.programs:
                 if program.budget.spent:

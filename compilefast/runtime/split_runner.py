@@ -64,11 +64,11 @@ class SplitRunner(Runner):
         self._traffic[program] = split.traffic
         return program
 
-    def release(self) -> None:
+    def release(self, owner: Hashable = None) -> None:
         """NCCL waits for its graphs to go, so a traceback that holds an execution must not keep them."""
         for execution in self._executions:
             execution.drop_graphs(captures_again=False)
-        super().release()
+        super().release(owner)
 
     def can_replay(self, program: Program, weights: Weights, occasion: Occasion) -> bool:
         """Never on trust: one rank alone could not take it back."""

@@ -29,6 +29,7 @@ class Weights:
         self.layers = layers  # that hold their own, and are holes in a program
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._facts = {read: list(map(read, tensors)) for read in (*_PLACE, *_FORM)}
+        self.devices = [tensor.device for tensor in tensors]
         self.pointers = self._facts[Tensor.data_ptr]
         self.addresses = array.array("Q", self.pointers).tobytes()
         self._versioned = not any(map(Tensor.is_inference, tensors))
@@ -36,7 +37,7 @@ class Weights:
     @functools.cached_property
     def forms(self) -> tuple[Any, ...]:
         """Equal for weights that one piece of code can read."""
-        return *(tuple(self._facts[read]) for read in _FORM), tuple(tensor.device for tensor in self.tensors)
+        return *(tuple(self._facts[read]) for read in _FORM), tuple(self.devices)
 
     @functools.cached_property
     def digest_of_forms(self) -> bytes:

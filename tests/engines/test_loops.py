@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,7 +14,9 @@ import compilefast
 from compilefast.engines.loops import LoopFinder
 from compilefast.engines.role import Role
 from compilefast.graph.nodes import Stage
+from compilefast.guard.arguments import describe_call
 from compilefast.runtime.execution import Execution
+from compilefast.runtime.loop import Branch
 from tests.pipelines.transformers import FAMILIES, distance, latents
 from tests.pipelines.twins import TOLERANCE, VISIBLE, image, tiny
 
@@ -111,6 +114,9 @@ class Caller(Role):
     def is_pipeline(self, target):
         return isinstance(target, Pipeline)
 
+    def timesteps_of(self, pipeline):
+        return vars(pipeline).get("timesteps")
+
 
 class Pipeline:
     def __init__(self):
@@ -141,6 +147,26 @@ def test_a_branch_is_a_place_in_the_code_or_a_repeat_within_a_step():
             [(0, 1)],
             [(1, 1)],
         ]
+
+
+@pytest.mark.parametrize("sets_them_again", [False, True])
+def test_a_call_that_denoises_twice_has_two_loops(sets_them_again):
+    pipe = Pipeline()
+    pipe.timesteps = torch.arange(2)
+
+    def twice(model):
+        for _ in range(2):
+            pipe.timesteps = torch.arange(2) if sets_them_again else pipe.timesteps
+            yield from (model(None, t * 1 if sets_them_again else t).step for t in pipe.timesteps)
+
+    assert pipe(lambda model: list(twice(model))) == [0, 1, 0, 1]
+
+
+def test_another_tensor_on_the_same_memory_is_other_conditioning():
+    memory, branch = np.zeros(3), Branch()
+    calls = [describe_call((torch.from_numpy(memory),), {}, ["prompt"], ["prompt"]) for _ in range(2)]
+    first, again, other = (branch.mark_conditioning(call) for call in (calls[0], *calls))
+    assert first == again != other
 
 
 def test_a_loop_is_its_own_threads_and_goes_with_its_call():

@@ -1,18 +1,22 @@
 """The user's own code runs as often as in eager and on the same values. The rest is fused around it."""
 
 import copy
+import gc
 import pickle
 import threading
 
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
+from peft import LoraConfig
 
 import compilefast
+from compilefast.runtime.execution import Execution
 from tests.conformance.likeness import differences
 from tests.engines.stories import step, tell, unet
 from tests.pipelines.transformers import assert_all_fast, deepened, latents, notes_of
 from tests.pipelines.twins import TOLERANCE, distance
+from tests.runtime import pretend_graphs
 
 PLACES = (
     "",
@@ -95,6 +99,45 @@ def test_the_model_is_whole_again_when_the_cause_has_gone():
         compiles = compilefast.stats(model).compiles
         assert torch.equal(step(model), expected)
     assert compilefast.stats(model).compiles == compiles and not notes_of(model)
+
+
+def test_a_hook_for_one_of_a_steps_calls_costs_no_further_captures(device_with_graphs):
+    model, captures = compilefast.compile(unet().to(device_with_graphs), strict=True), []
+    arguments = torch.ones(1, 4, 4, 4, device=model.device), 5, torch.ones(1, 3, 8, device=model.device)
+    for _ in range(6):
+        with torch.no_grad():
+            model(*arguments)
+            with model.conv_in.register_forward_hook(lambda *_: None):
+                model(*arguments)
+        captures.append(compilefast.stats(model).captures)
+    assert len(set(captures)) == 1
+
+
+def test_regions_that_are_gone_hold_no_memory(monkeypatch):
+    pretend_graphs.install(monkeypatch)
+    model, counts = compilefast.compile(unet()), []
+    model.set_attn_processor(Counting())
+    for _ in range(4):
+        model.add_adapter(LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False))
+        with torch.no_grad():
+            step(model.eval())
+        model.unload_lora()
+        model._hf_peft_config_loaded = False
+        gc.collect()
+        counts.append(sum(type(each) is Execution for each in gc.get_objects()))
+    assert counts[-1] == counts[1]
+
+
+@pytest.mark.parametrize("place", ["", "down_blocks.0"])
+def test_a_forward_that_is_kept_but_never_called_is_no_region(place):
+    model = compilefast.compile(unet())
+    layer = model.get_submodule(place)
+    layer._original_forward = layer.forward
+    layer.forward = lambda *args, **kwargs: type(layer).forward(layer, *args, **kwargs)
+    with torch.no_grad():
+        step(model)
+    assert compilefast.stats(model).fast_calls == 1 and "down_blocks." in notes_of(model).splitlines()[1]
+    assert "down_blocks.0.resnets.0" in notes_of(model) or not place
 
 
 def test_a_hook_that_comes_inside_a_region_splits_it():

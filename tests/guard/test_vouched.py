@@ -77,16 +77,42 @@ class CountsOnItsClass(AttnProcessor2_0):
         return super().__call__(*args, **kwargs) * self.calls
 
 
-@pytest.mark.parametrize("kind", [Keeps, Appends, Counts, CountsOnItsClass])
+class AppendsOnItsClass(AttnProcessor2_0):
+    def __call__(self, *args, **kwargs):
+        self.seen.append(1)
+        return super().__call__(*args, **kwargs) * len(self.seen)
+
+
+@pytest.mark.parametrize("kind", [Keeps, Appends, Counts, CountsOnItsClass, AppendsOnItsClass])
 def test_it_is_still_refused_if_it_changes_state(kind):
     def story(accelerate):
         globals().update(SEEN=[], COUNT=0)
-        CountsOnItsClass.calls = 0
+        CountsOnItsClass.calls, AppendsOnItsClass.seen = 0, []
         layer = with_processor(accelerate, kind, [kind])
         yield [layer(X) for _ in range(4)]
 
     stats = tell(story)
     assert not stats.fast_calls and any("changes the module" in reason for reason in stats.fallbacks)
+
+
+class Controller:
+    def __call__(self):
+        raise NotImplementedError
+
+
+class Controlled(AttnProcessor2_0):
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, **kwargs) * self.controller.strength + self.settings["shift"]
+
+
+def test_state_in_a_callable_and_in_a_container_on_its_class_is_followed():
+    def story(accelerate):
+        layer, Controlled.settings = with_processor(accelerate, Controlled, [Controlled]), {}
+        layer.processor.controller = controller = Controller()
+        for controller.strength, Controlled.settings["shift"] in ((1, 0), (2, 0), (2, 1)):
+            yield layer(X)
+
+    assert tell(story).fast_calls == 3
 
 
 class Louder(Scaled):

@@ -1,12 +1,14 @@
 """Offloading and casting do what they would without us, before or after `compile`, and the rest is fused."""
 
 import gc
+import weakref
 
 import accelerate
 import pytest
 import torch
 
 import compilefast
+from compilefast.guard.walk import Walk
 from compilefast.runtime.buffers import Buffer
 from tests.pipelines.transformers import assert_all_fast, deepened, distance, latents
 from tests.pipelines.twins import TOLERANCE, image, tiny
@@ -98,6 +100,31 @@ def test_derived_weights_and_graphs_go_when_the_weights_do(device_with_graphs):
             weight.data = weight.data.clone()  # as a move to another device does
     assert our_buffers() == others
     assert torch.equal(image(pipe), expected) and compilefast.stats(pipe).compiles == before.compiles
+
+
+def test_a_large_buffer_is_not_kept_behind_either():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2, affine=False)).eval()
+    model.register_buffer("table", torch.ones(100))
+    with torch.no_grad():
+        compilefast.compile(model, strict=True)(torch.ones(1, 2))
+    old = weakref.ref(model.table)
+    model._apply(torch.clone)
+    assert old() is None
+
+
+@pytest.mark.slow
+def test_blocks_that_move_at_each_call_are_walked_once(monkeypatch, tmp_path):
+    def move(block, args):
+        block._apply(torch.clone)
+
+    pipe, walks, start = compilefast.compile(deepened("flux", "cpu")), [], Walk.__init__
+    for block in pipe.transformer.transformer_blocks:
+        block.register_forward_pre_hook(move)
+    by_groups(**BLOCKS)(pipe, "cpu", tmp_path)
+    latents(pipe, "flux", 2)
+    monkeypatch.setattr(Walk, "__init__", lambda self, *args: walks.append(args[0]) or start(self, *args))
+    latents(pipe, "flux", 3)
+    assert set(walks) <= {pipe.transformer}
 
 
 @gpu

@@ -5,10 +5,12 @@ A case is skipped without its library.
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from peft import LoraConfig
 
 import compilefast
 from compilefast.api import component_reports
+from tests.engines.stories import tell
 from tests.pipelines.transformers import assert_all_fast, distance, latents
 from tests.pipelines.twins import TOLERANCE, VISIBLE, tiny
 
@@ -107,3 +109,27 @@ def test_a_hook_on_such_a_layer_is_called_once_a_call():
     latents(pipe, "flux", 3, height=48)
     assert len(calls) == 3
     assert_all_fast(pipe.transformer)
+
+
+@pytest.mark.slow
+def test_a_calls_lora_scale_is_followed_under_casting():
+    eager, fast = tiny("flux"), compilefast.compile(tiny("flux"))
+    for pipe in (eager, fast):
+        with_casting_and_a_lora(pipe.transformer)
+    scales = [{"joint_attention_kwargs": {"scale": scale}} for scale in (1, 0.3)]
+    expected = [latents(eager, "flux", 2, **scale) for scale in scales]
+    assert max(map(distance, (latents(fast, "flux", 2, **scale) for scale in scales), expected)) < TOLERANCE
+    assert distance(*expected) > VISIBLE
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda: torch.nn.BatchNorm1d(4), torch.nn.RReLU], ids=["with statistics", "with random numbers"]
+)
+def test_a_hooked_layer_that_does_more_than_compute_runs_once(layer):
+    def story(accelerate):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), layer())
+        add_hook_to_module(model[1], AlignDevicesHook("cpu"))
+        accelerate(model)
+        yield [model(torch.randn(3, 4)) for _ in range(3)], model.state_dict()
+
+    assert not tell(story).fast_calls

@@ -99,6 +99,25 @@ def test_an_image_that_was_cut_short_leaves_nothing():
     assert torch.equal(image(pipe), expected)
 
 
+@torch.no_grad()
+def test_a_loop_of_ones_own_never_takes_the_other_prompts_features():
+    eager, fast = tiny("sd15").unet, compilefast.compile(tiny("sd15").unet, step_cache=2)
+    sample, prompts = torch.randn(1, 4, 8, 8), torch.randn(2, 1, 7, 32)
+    for timestep in torch.tensor([900, 800, 700]):
+        for prompt in prompts:
+            assert (
+                distance(fast(sample, timestep, prompt).sample, eager(sample, timestep, prompt).sample)
+                < TOLERANCE
+            )
+
+
+def test_it_says_that_it_is_off_under_layerwise_casting():
+    pipe = compilefast.compile(tiny("sd15"), step_cache=3)
+    pipe.unet.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    image(pipe, output_type="latent")
+    assert "step_cache is off" in notes_of(pipe.unet) and "changes the image" not in notes_of(pipe.unet)
+
+
 def test_a_unet_that_is_split_runs_in_full_and_says_so(caplog):
     pipe = compilefast.compile(tiny("sd15"), step_cache=3)
     pipe.unet.mid_block.register_forward_hook(lambda *_: None)
