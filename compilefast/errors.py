@@ -18,7 +18,7 @@ class Obstructed(Unsupported):
 
 
 class Failed(Unsupported):
-    """Our own work failed on a call like this one, and would again."""
+    """Our own work cannot be done for a call like this one, nor for its parts."""
 
 
 class NotInference(Unsupported):

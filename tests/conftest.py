@@ -33,9 +33,15 @@ def device(request, without_tf32):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "cpu-graphs", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "cpu-graphs",
+        pytest.param("cpu", marks=pytest.mark.exhaustive),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def device_with_graphs(request, without_tf32, monkeypatch):
-    """As `device`, and the CPU once more, on the static buffers that CUDA graphs would have."""
+    """As `device`, but on the CPU with the static buffers that CUDA graphs would have."""
     if request.param == "cpu-graphs":
         pretend_graphs.install(monkeypatch)
     return request.param.removesuffix("-graphs")

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_script(tmp_path):
     script = re.search(r"```python\n(.*?)```", (ROOT / "docs/several-gpus.md").read_text(), re.S)[1]
     check = "assert compilefast.parallel.mesh.current_mesh().traffic['unet'].split == 'guidance=2'\n"

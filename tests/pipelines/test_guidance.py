@@ -27,6 +27,7 @@ def test_perturbed_attention_guidance(device):
     assert_all_fast(fast.unet)
 
 
+@pytest.mark.exhaustive
 def test_self_attention_guidance(device):
     """Its processor keeps the attention's weights, which a call or two of each image must see anew."""
     eager, fast = pair(diffusers.StableDiffusionSAGPipeline, device)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from compilefast.errors import Unsupported
+from compilefast.errors import Failed
 from compilefast.graph.nodes import (
     Spec,
     Stage,
@@ -60,9 +60,9 @@ def quantize_linears(graph: Graph) -> int:
 def require_fp8(activation: Spec) -> None:
     """A model that cannot run in FP8 falls back with a reason, and not quietly to its own precision."""
     if reason := fp8.why_unfit(activation.device):
-        raise Unsupported(f"{fp8.REQUIREMENT}, but {reason}")
+        raise Failed(f"{fp8.REQUIREMENT}, but {reason}")
     if activation.device.type == "cuda" and activation.dtype.itemsize != 2:
-        raise Unsupported(f"precision='fp8' needs a model in fp16 or bf16, not {activation.dtype}")
+        raise Failed(f"precision='fp8' needs a model in fp16 or bf16, not {activation.dtype}")
 
 
 def quantized_specs(rows: Spec, *groups: int) -> tuple[Spec, Spec]:

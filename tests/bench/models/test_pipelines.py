@@ -36,14 +36,20 @@ def image_of(model, name, **options):
     return model(**models.call_kwargs(name, tiny=True, **options), output_type="np").images
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "count"), PUBLISHED_PARAMETERS.items())
-def test_full_size_components_have_the_published_parameter_counts(name, count):
-    assert sum(parameter.numel() for parameter in build_component(name, "meta").parameters()) == count
+def tiered(names):
+    """SD3.5 computes its table of positions even on the meta device, which takes many seconds."""
+    return [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "sd35-medium")) for name in names]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RANDOM_MODELS)
+@pytest.mark.parametrize("name", tiered(PUBLISHED_PARAMETERS))
+def test_full_size_components_have_the_published_parameter_counts(name):
+    count = sum(parameter.numel() for parameter in build_component(name, "meta").parameters())
+    assert count == PUBLISHED_PARAMETERS[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tiered(RANDOM_MODELS))
 def test_memory_is_planned_for_the_parameters_that_a_model_has(name):
     pipes = models.pipelines_of(models.build(name, "meta"))
     modules = {

@@ -45,6 +45,7 @@ def test_fused_passes_on_the_object_that_is_timed(measured, model, dtype, output
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_video_transformer_passes_with_its_prompt_embeddings_given(measured):
     row = measured("fused", "--dtype", "bf16", model="wan")
     assert (row.status, row.workload.label) == ("ok", "wan")
