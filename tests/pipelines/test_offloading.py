@@ -65,7 +65,9 @@ def build(model, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("model", "compiled_first"), [("sd15", True), ("flux", False)])
+@pytest.mark.parametrize(
+    ("model", "compiled_first"), [pytest.param("sd15", True, marks=pytest.mark.exhaustive), ("flux", False)]
+)
 def test_the_image_is_eagers_and_nothing_is_recorded_again(way, model, compiled_first, device, tmp_path):
     if "streams" in way and device == "cpu":
         pytest.skip("streams need a GPU")
@@ -82,6 +84,16 @@ def test_the_image_is_eagers_and_nothing_is_recorded_again(way, model, compiled_
     assert compilefast.stats(denoiser(fast)).compiles == before.compiles
     at_rest = [[(w.device, w.dtype) for w in denoiser(pipe).parameters()] for pipe in (eager, fast)]
     assert at_rest[0] == at_rest[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["model", "sequential"])
+def test_a_unet_that_is_offloaded_after_its_first_image(way, device, tmp_path):
+    pipe = compilefast.compile(tiny("sd15", device))
+    expected = latents(pipe, "sd15", 2)
+    WAYS[way](pipe, device, tmp_path)
+    assert distance(latents(pipe, "sd15", 2), expected) < TOLERANCE
+    assert_all_fast(pipe.unet)
 
 
 def our_buffers():

@@ -12,6 +12,7 @@ from compilefast.api import component_reports
 from compilefast.bench.models import build, call_kwargs
 from compilefast.bench.models.components import build_component
 from compilefast.passes import PASS_NAMES
+from tests.pipelines.transformers import latents
 from tests.pipelines.twins import TOLERANCE, Twins, distance, image, tiny
 
 PICTURE = Image.linear_gradient("L").resize((64, 64)).convert("RGB")
@@ -69,11 +70,24 @@ def test_autocast(device):
     assert torch.equal(images[1], images[2])
 
 
-@pytest.mark.parametrize("name", PASS_NAMES)
+OF_TRANSFORMERS = "gelu_gemm", "norm_rope", "modulated_norm", "gated_residual", "joint_projections"
+# These fire on neither tiny model.
+ELSEWHERE = "low_rank", "swiglu", "joined_linear", "library_attention", "fp8_blocks", "batch_modulation"
+
+
+@pytest.mark.parametrize("name", [name for name in PASS_NAMES if name not in (*OF_TRANSFORMERS, *ELSEWHERE)])
 @pytest.mark.slow
 def test_any_pass_can_be_disabled(name):
     pair = Twins("sd15", "cpu", disable=[name])
     pair.check(output_type="latent", guidance_scale=1.0, num_inference_steps=2)
+    assert name not in pair.stats.rewrites
+
+
+@pytest.mark.parametrize("name", OF_TRANSFORMERS)
+@pytest.mark.slow
+def test_a_transformers_pass_can_be_disabled(name):
+    pair = Twins("flux", "cpu", disable=[name])
+    pair.check(run=latents, steps=2)
     assert name not in pair.stats.rewrites
 
 
