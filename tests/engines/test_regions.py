@@ -61,6 +61,7 @@ def overridden(layer, seen):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("meddle", [hooked, wrapped, overridden])
+@pytest.mark.slow
 def test_own_code_sees_what_it_would_in_eager(meddle, place):
     def story(accelerate):
         model, seen = accelerate(unet(), strict=True), []

@@ -116,6 +116,7 @@ def test_kernels_decline_what_they_would_get_wrong():
         assert not dispatch.runs_kernel(x[:0])
 
 
+@pytest.mark.slow
 def test_ops_work_without_triton():
     script = """
 import sys

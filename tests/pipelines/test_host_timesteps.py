@@ -23,6 +23,7 @@ def compiled_with(kind, device="cpu", model="sd15", **options):
 
 
 @SCHEDULERS
+@pytest.mark.slow
 def test_the_image_keeps_its_bits(kind, device):
     fast, plain = compiled_with(kind, device), compiled_with(kind, device, disable=["host_timesteps"])
     assert torch.equal(image(fast, eta=0.5), image(plain, eta=0.5))

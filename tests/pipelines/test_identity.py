@@ -44,6 +44,7 @@ def pickled(module):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.slow
 def test_a_copy_is_compiled_and_has_its_own_weights(twins, duplicate):
     pair = twins("sd15")
     first, original = pair.check(), pair.fast.unet
@@ -77,6 +78,7 @@ def test_restore(twins):
 
 
 @pytest.mark.parametrize("model", ["sd15", "controlnet"])
+@pytest.mark.slow
 def test_deleting_the_pipeline_frees_it_without_a_collection(device, model):
     pipe = compilefast.compile(tiny(model, device))
     image(pipe, model)

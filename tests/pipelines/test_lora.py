@@ -47,6 +47,7 @@ def test_load_combine_switch_and_unload(twins, model):
     )
 
 
+@pytest.mark.slow
 def test_an_unfused_lora_adds_nothing_to_the_step_and_leaves_the_weights_alone(twins):
     pair = twins("sd15")
     if not pair.is_fused:
@@ -102,12 +103,14 @@ def test_scale_changed_in_the_middle_of_the_loop(twins):
     pair.check_changes({"callback_on_step_end": fade})
 
 
+@pytest.mark.slow
 def test_hotswap(twins):
     pair = twins("sd15")
     pair.apply(load(adapter("sd15", 1)))
     pair.check_changes(load(adapter("sd15", 2), hotswap=True), undo=load(adapter("sd15", 1), hotswap=True))
 
 
+@pytest.mark.slow
 def test_fuse_and_unfuse(twins):
     pair = twins("sd15")
     pair.apply(load(adapter("sd15", 1)))
@@ -117,6 +120,7 @@ def test_fuse_and_unfuse(twins):
     )
 
 
+@pytest.mark.slow
 def test_fused_and_unloaded_leaves_only_new_values(twins):
     def bake(sign):
         weights = {

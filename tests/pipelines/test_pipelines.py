@@ -50,6 +50,7 @@ def test_base_and_refiner_share_components(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_half_precision_errs_at_most_twice_as_much_as_eager(device, dtype):
     eager = tiny("controlnet", device).to(dtype=dtype, silence_dtype_warnings=True)
     fast = compilefast.compile(
@@ -61,6 +62,7 @@ def test_half_precision_errs_at_most_twice_as_much_as_eager(device, dtype):
     assert (images[1] - exact).norm() <= 2 * (images[0] - exact).norm()
 
 
+@pytest.mark.slow
 def test_autocast(device):
     eager, fast = tiny("sd15", device), compilefast.compile(tiny("sd15", device), strict=True)
     exact = image(fast)
@@ -105,6 +107,7 @@ def test_image_conversion_gives_the_same_bytes(device, dtype, denormalize):
     assert "postprocess" not in vars(compilefast.restore(pair.fast).image_processor)
 
 
+@pytest.mark.slow
 def test_sizes_batches_guidance_and_long_prompts(twins):
     pair = twins("sd15")
     embeddings = torch.randn(2, 1, 154, 32, generator=torch.Generator().manual_seed(0)).to(pair.device)

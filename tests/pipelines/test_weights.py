@@ -37,6 +37,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.slow
 def test_writes(twins, write):
     def negate(*indices):
         return lambda pipe: [
