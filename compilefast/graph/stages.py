@@ -70,7 +70,7 @@ class Label(NamedTuple):
     """What the nodes of a segment have in common. In sorted order, each comes after all that it reads."""
 
     stage: Stage
-    breadth: int = 0
+    breadth: int = 0  # only sorts: what reads more comes later
     reads: tuple[int, ...] = ()  # the conditioning inputs that it depends on
     is_late: bool = False
     depth: Depth = Depth.BEFORE
