@@ -22,6 +22,7 @@ DEPENDENT_LAUNCH = True
 # Triton's interpreter has no bfloat16 arithmetic.
 _DTYPES = (torch.float16, torch.float32) if INTERPRETED else (torch.float16, torch.bfloat16, torch.float32)
 _references_only = ContextVar("references_only", default=False)
+_allows_hopper = ContextVar("allows_hopper", default=True)
 _diversion: ContextVar[Callable[..., None] | None] = ContextVar("diversion", default=None)
 
 
@@ -56,6 +57,7 @@ class Card(NamedTuple):
 
 
 NO_CARD = Card((0, 0), 0)
+_ADA = (8, 9)
 _INTERPRETER = Card((9, 0), 4)  # It takes Hopper's paths, with small grids.
 
 
@@ -72,8 +74,10 @@ _probed: dict[torch.device, str | None] = {}
 
 def card(device: torch.device) -> Card:
     if device.type == "cuda" and not torch.version.hip:
-        return _nvidia_card(_with_index(device))
-    return _INTERPRETER if INTERPRETED and device.type == "cpu" else NO_CARD
+        found = _nvidia_card(_with_index(device))
+    else:
+        found = _INTERPRETER if INTERPRETED and device.type == "cpu" else NO_CARD
+    return found._replace(capability=_ADA) if found.has_warpgroup_mma and not _allows_hopper.get() else found
 
 
 @functools.cache
@@ -96,6 +100,16 @@ def references_only() -> Iterator[None]:
         yield
     finally:
         _references_only.reset(token)
+
+
+@contextlib.contextmanager
+def hopper_kernels(allowed: bool) -> Iterator[None]:
+    """Unless `allowed`, a Hopper passes for an Ada card, in this thread or task."""
+    token = _allows_hopper.set(allowed)
+    try:
+        yield
+    finally:
+        _allows_hopper.reset(token)
 
 
 @contextlib.contextmanager

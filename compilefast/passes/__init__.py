@@ -68,13 +68,14 @@ PASSES = (
     # It hides linear layers from any that would follow.
     _load("attention.joint_projections:project_in_place"),
 )
-# What `disable` takes. The last four change what happens around the graph.
+# What `disable` takes. The last five change what happens around the graph, or below it.
 PASS_NAMES = (
     *(each.name for each in PASSES),
     "batch_modulation",
     "overlap_controlnet",
     "host_timesteps",
     "image_conversion",
+    "hopper_kernels",
 )
 LOOP_PASSES = tuple(each.name for each in PASSES if each.loop_only)
 FP8_PASSES = tuple(each.name for each in PASSES if each.fp8_only)

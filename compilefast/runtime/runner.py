@@ -16,6 +16,7 @@ from compilefast.errors import is_ours, reason_of
 from compilefast.graph.holes import layers_in_holes
 from compilefast.graph.record import Recording
 from compilefast.locks import ProcessLock
+from compilefast.ops.dispatch import hopper_kernels
 from compilefast.options import Options
 from compilefast.runtime import memory
 from compilefast.runtime.buffers import Buffers
@@ -71,7 +72,7 @@ class Runner:
     ) -> Program:
         self._sizes.setdefault(occasion.owner, (0, weights.nbytes))
         terms = occasion.terms
-        with _plain_mode(None):
+        with _plain_mode(None, self._options):
             program = build_program(
                 recording,
                 weights.tensors,
@@ -119,7 +120,7 @@ class Runner:
         own = functools.partial(copied_out, program, layout=occasion.layout)
         if torch.is_inference_mode_enabled():  # they are the caller's kind of tensor
             own = torch.inference_mode()(own)
-        with _plain_mode(program.device), layers_in_holes(weights.layers):
+        with _plain_mode(program.device, self._options), layers_in_holes(weights.layers):
             if program.device and caller_is_capturing():
                 return own(_run_in_callers_graph(program, weights, call))
             execution = self._executions.find(program, weights, occasion)
@@ -236,11 +237,12 @@ def _run_in_callers_graph(program: Program, weights: Weights, call: Call) -> lis
 
 
 @contextmanager
-def _plain_mode(device: torch.device | None) -> Iterator[None]:
+def _plain_mode(device: torch.device | None, options: Options) -> Iterator[None]:
     """Buffers made here work in and out of inference mode. Autocast's casts are in the graph already."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(hopper_kernels("hopper_kernels" not in options.disable))
         for kind in ("cuda", "cpu"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))

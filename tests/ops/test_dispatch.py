@@ -2,13 +2,16 @@ import functools
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+import compilefast
 from compilefast.ops import dispatch
+from compilefast.runtime import program
 
 CUDA = torch.device("cuda", 0)
 
@@ -72,6 +75,46 @@ def test_a_bare_cuda_is_whichever_gpu_is_current(monkeypatch):
         monkeypatch.setattr(torch.cuda, "current_device", lambda index=index: index)
         assert dispatch.card(torch.device("cuda")).capability == (major, 0)
         assert dispatch.card(CUDA).capability == (8, 0)
+
+
+@pytest.mark.parametrize(("real", "taken"), [((9, 0), (8, 9)), ((8, 6), (8, 6)), ((12, 0), (12, 0))])
+def test_without_hopper_kernels_only_a_hopper_changes(real, taken, monkeypatch):
+    monkeypatch.setattr(dispatch, "_nvidia_card", lambda _: dispatch.Card(real, 132))
+    with dispatch.hopper_kernels(allowed=False):
+        assert dispatch.card(CUDA) == (taken, 132)
+        assert not dispatch.launch_options(CUDA)["launch_pdl"]
+    assert dispatch.card(CUDA) == (real, 132)
+
+
+def test_each_module_has_its_own_card_in_any_thread(monkeypatch):
+    seen = []
+
+    def watched(function):
+        def call(*args):
+            seen.append((function.__name__, dispatch.card(CUDA).has_warpgroup_mma))
+            return function(*args)
+
+        return call
+
+    def cards_of(module):
+        seen.clear()
+        with torch.no_grad():
+            module(torch.ones(2, 64, 8, 8))
+        return set(seen)
+
+    monkeypatch.setattr(dispatch, "_nvidia_card", lambda _: dispatch.Card((9, 0), 132))
+    monkeypatch.setattr(program, "run_passes", watched(program.run_passes))
+    monkeypatch.setattr(dispatch, "runs_kernel", watched(dispatch.runs_kernel))
+    layers = torch.nn.Conv2d(64, 64, 3), torch.nn.GroupNorm(8, 64)
+    modules = {
+        is_hopper: compilefast.compile(torch.nn.Sequential(*layers), disable=disable, strict=True)
+        for is_hopper, disable in ((True, []), (False, ["hopper_kernels"]))
+    }
+    for is_hopper, module in modules.items():
+        assert cards_of(module) == {("run_passes", is_hopper), ("runs_kernel", is_hopper)}
+    with ThreadPoolExecutor(1) as pool:
+        for is_hopper, module in modules.items():
+            assert pool.submit(cards_of, module).result() == {("runs_kernel", is_hopper)}
 
 
 def test_a_launch_goes_to_the_device_that_it_names(monkeypatch):
