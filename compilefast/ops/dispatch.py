@@ -37,6 +37,11 @@ class Card(NamedTuple):
         return self != NO_CARD
 
     @property
+    def shared_memory(self) -> int:
+        """The most bytes that one program can have. A card that is not listed counts as the smallest."""
+        return 1024 * _SHARED_KIB.get(self.capability, 99)
+
+    @property
     def has_async_copies(self) -> bool:
         """Ampere's, with its bf16 tensor cores: the least that any kernel needs."""
         return self.capability >= (8, 0)
@@ -58,6 +63,8 @@ class Card(NamedTuple):
 
 NO_CARD = Card((0, 0), 0)
 _ADA = (8, 9)
+# RTX 30, 40 and 50 cards have 99.
+_SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 _INTERPRETER = Card((9, 0), 4)  # It takes Hopper's paths, with small grids.
 
 

@@ -12,13 +12,15 @@ from triton.backends.compiler import GPUTarget
 
 from compilefast.ops import dispatch
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+# The multiprocessors of an A100, RTX 3060, RTX 4090, H100, B200 and RTX 5070.
+MULTIPROCESSORS = {80: 108, 86: 28, 89: 128, 90: 132, 100: 148, 120: 48}
+CARDS = {number: dispatch.Card(divmod(number, 10), count) for number, count in MULTIPROCESSORS.items()}
 
 
 @contextlib.contextmanager
-def compiling_for(architecture):
-    """Yields a list that collects the compiled kernel of each launch."""
-    card = dispatch.Card(divmod(architecture, 10), 132)
+def compiling_for(architecture, card=None):
+    """Yields a list that collects the compiled kernel of each launch. A `card` may choose other paths."""
+    card = card or CARDS[architecture]
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{architecture}",
         get_current_stream=lambda device: 0,
@@ -36,6 +38,24 @@ def compiling_for(architecture):
         mock.patch.multiple(dispatch, launch=launch, card=lambda _: card, why_no_kernels=lambda _: None),
     ):
         yield compiled
+
+
+@contextlib.contextmanager
+def variants_for(architecture):
+    """Yields a set that collects (kernel's name, Triton's own key) of each compilation, and compiles none."""
+    variants = set()
+
+    def note(*, key, fn, **_):
+        variants.add((fn.name.rpartition(".")[2], str(key)))
+        return True
+
+    # Under a name of its own, the device has no kernels in Triton's cache.
+    with (
+        compiling_for(architecture),
+        mock.patch("triton.runtime.jit.driver.active.get_current_device", lambda: f"no sm_{architecture}"),
+        mock.patch("triton.knobs.runtime.jit_cache_hook", note),
+    ):
+        yield variants
 
 
 def resources(kernel):

@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from tests.ops import cases
-from tests.ops.offline import SHARED_MEMORY, compiling_for, resources
+from tests.ops.offline import CARDS, compiling_for, resources
 
 # Of each kernel, the variants that ask most of a card. `size` stands for batch, height and width.
 CALLS = {
@@ -33,12 +33,12 @@ def kernels_of(name, architecture, size=64):
     return set(kernels)
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.parametrize("architecture", [80, 89, 90])
 @pytest.mark.parametrize("name", CALLS)
 def test_fits_the_card_and_moves_16_bytes_at_a_time(name, architecture):
     (kernel,) = kernels_of(name, architecture)
     ptx = kernel.asm["ptx"]
-    assert kernel.metadata.shared <= SHARED_MEMORY[architecture]
+    assert kernel.metadata.shared <= CARDS[architecture].shared_memory
     assert resources(kernel)[1] <= 64  # GroupNorm, held to two programs an SM, parks a few addresses.
     if "cp.async.bulk.tensor" not in ptx:
         assert "ld.global.v4.b32" in ptx and "st.global.v4.b32" in ptx

@@ -60,6 +60,11 @@ def test_what_each_generation_can_do(capability, count):
     assert abilities(dispatch.Card(capability, 100)) == [True] * count + [False] * (4 - count)
 
 
+def test_a_card_that_is_not_listed_has_the_least_shared_memory():
+    sizes = [dispatch.Card(each, 100).shared_memory for each in [(8, 0), (8, 6), (9, 0), (12, 0), (13, 0)]]
+    assert sizes == [166912, 101376, 232448, 101376, 101376]
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta", "mps", "cuda:0"])
 def test_only_an_nvidia_gpu_is_a_card(device, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")  # Its "cuda" devices report capabilities such as 9.4.

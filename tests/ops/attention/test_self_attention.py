@@ -13,7 +13,7 @@ from compilefast.ops import dispatch
 from compilefast.ops.attention import self_attention, self_attention_kernel
 from tests.ops.attention import cases as attention_cases
 from tests.ops.cases import Draw, check_kernel, exact_outputs, relative_error
-from tests.ops.offline import SHARED_MEMORY, barriers_with_reusable_memory, compiling_for, resources
+from tests.ops.offline import CARDS, barriers_with_reusable_memory, compiling_for, resources
 
 CALLS = {
     "guided": lambda draw, size: attention_cases.guided_attention_call(draw, size * 2, size, 8, 40),
@@ -33,7 +33,7 @@ def test_fits_hopper_and_a_new_size_compiles_nothing(name):
     assert len(kernels) == 2
     for kernel in kernels:
         ptx = kernel.asm["ptx"]
-        assert kernel.metadata.shared <= SHARED_MEMORY[90] and resources(kernel)[1] <= 64
+        assert kernel.metadata.shared <= CARDS[90].shared_memory and resources(kernel)[1] <= 64
         assert "griddepcontrol.wait" in ptx
         assert kernel.name != "self_attention_kernel" or not barriers_with_reusable_memory(kernel)
         # Triton's own named barriers must stay clear of those that order the warpgroups.

@@ -13,7 +13,7 @@ from compilefast.ops.conv import conv_plan
 from compilefast.ops.conv.conv_plan import Problem
 from tests.ops.cases import Draw
 from tests.ops.conv import cases as conv_cases
-from tests.ops.offline import SHARED_MEMORY, compiling_for, resources
+from tests.ops.offline import CARDS, compiling_for, resources
 
 DRAW = Draw("meta", torch.float16)
 
@@ -49,7 +49,7 @@ def test_each_fits_the_card_and_waits_for_its_inputs():
         conv_cases.fp8_conv_call(DRAW, (2, 8, 8, 320), 320, tile=2)()
     for kernel in kernels:
         ptx = kernel.asm["ptx"]
-        assert kernel.metadata.shared <= SHARED_MEMORY[90] and resources(kernel)[1] <= 64
+        assert kernel.metadata.shared <= CARDS[90].shared_memory and resources(kernel)[1] <= 64
         assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", ptx).start()
         if kernel.name == "conv_kernel":
             products = re.findall(r"warp_group_dot .*", kernel.asm["ttgir"])

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from compilefast.ops import dispatch
 from tests.ops import cases
 from tests.ops.fp8 import cases as fp8_cases
-from tests.ops.offline import SHARED_MEMORY, barriers_with_reusable_memory, compiling_for, resources
+from tests.ops.offline import CARDS, barriers_with_reusable_memory, compiling_for, resources
 
 CALLS = {
     "fp8_projection": lambda draw, shape: fp8_cases.fp8_projection_call(draw, shape, shape[-1]),
@@ -35,7 +35,7 @@ def test_on_hopper_every_tile_fits_and_is_compiled_at_once(name):
     assert used == compiled
     for kernel in compiled:
         ptx = kernel.asm["ptx"]
-        assert kernel.metadata.shared <= SHARED_MEMORY[90] and resources(kernel)[1] == 0
+        assert kernel.metadata.shared <= CARDS[90].shared_memory and resources(kernel)[1] == 0
         assert ("wgmma" in ptx) == (kernel.name == "matmul_kernel")
         assert kernel.name != "matmul_kernel" or not barriers_with_reusable_memory(kernel)
         assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", ptx).start()
@@ -54,5 +54,5 @@ def test_fp8_on_ada():
     kernels = [kernel for kernel in kernels_of("fp8_feed_forward", 89) if kernel.name == "_fp8_linear_kernel"]
     assert len(kernels) == 2
     for kernel in kernels:
-        assert kernel.metadata.shared <= SHARED_MEMORY[89] and resources(kernel)[1] == 0
+        assert kernel.metadata.shared <= CARDS[89].shared_memory and resources(kernel)[1] == 0
         assert re.search(r"mma\.sync\S*e4m3", kernel.asm["ptx"])

@@ -1,0 +1,59 @@
+"""Whatever the rules send to a card compiles for it, and fits its shared memory and registers."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from compilefast.ops import dispatch, fp8
+from tests.ops import cases, models
+from tests.ops.catalog import model_cases
+from tests.ops.fp8 import cases as fp8_cases
+from tests.ops.offline import CARDS, compiling_for, resources
+
+MAX_STACK = 64  # bytes a thread: a few addresses, parked outside the loops
+DRAW = cases.Draw("meta", torch.float16)
+
+
+def misfits(architecture, run):
+    """With launches diverted, an op asks for every tile that another size could take."""
+    with compiling_for(architecture) as kernels, dispatch.launches_diverted(print):
+        run()
+    assert kernels
+    found = {(kernel.name, kernel.metadata.shared, resources(kernel)[1]) for kernel in set(kernels)}
+    return [each for each in found if each[1] > CARDS[architecture].shared_memory or each[2] > MAX_STACK]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "call"),
+    [
+        (100, cases.attention_call(DRAW, 2, 1024, 20, 64)),
+        (120, fp8_cases.fp8_projection_call(DRAW, (2, 1024, 1280), 3840)),
+    ],
+)
+def test_a_sample_fits(architecture, call):
+    assert misfits(architecture, call) == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", CARDS)
+def test_every_op_fits_at_the_published_widths(architecture):
+    def run():
+        for name, case in model_cases(64).items():
+            if CARDS[architecture].has_fp8 or "fp8" not in name:
+                case(DRAW)()
+
+    assert misfits(architecture, run) == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", models.SIDES)
+@pytest.mark.parametrize("architecture", CARDS)
+def test_every_kernel_of_an_image_fits(architecture, model, monkeypatch):
+    def run():
+        for precision in ("native", "fp8") if CARDS[architecture].has_fp8 else ("native",):
+            models.run_image(model, precision=precision)
+
+    monkeypatch.setattr(fp8, "why_unfit", lambda device=None: None)
+    assert misfits(architecture, run) == []
