@@ -34,7 +34,6 @@ _DEEP_KEY = re.compile(
 
 
 def shipped() -> dict[str, Path]:
-    """The suites of the repository's bench/suites/, which the package links to and a wheel copies."""
     return {path.stem: path for path in sorted((Path(__file__).parents[1] / "suites").glob("*.toml"))}
 
 
