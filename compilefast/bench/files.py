@@ -36,7 +36,7 @@ def write_atomically(path: Path, text: str) -> None:
     draft = path.parent / f".compilefast-{os.getpid()}.tmp"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.write_text(text, encoding="utf-8", errors="replace", newline="\n")
         draft.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):

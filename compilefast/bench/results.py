@@ -21,6 +21,9 @@ FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 * MIB
 
 OK = "ok"
+CHECKED = "checked"  # it passed the gate, but its ranks shared a device, so it has no speed
+REHEARSED = "rehearsed"  # one rank's share was timed alone, so it has no image to judge
+PASSED = (OK, CHECKED, REHEARSED)
 PENDING = "pending"
 SKIPPED = "skipped"
 CRASHED = "crashed"
@@ -179,6 +182,16 @@ class Breakdown:
     gemm_tflop_per_s: Amount  # this card's rate on one large product, in the row's narrowest precision
 
 
+@dataclass(frozen=True)
+class Exchanges:
+    """What rank 0 sends for one component that is split."""
+
+    split: str
+    calls: Count  # in one image
+    count: Count  # in one call
+    bytes_out: Count  # in one call
+
+
 @dataclass
 class Row:
     """One workload under one variant."""
@@ -210,6 +223,10 @@ class Row:
     samples: list[Sample] = field(default_factory=list)
     serving: Serving | None = None
     breakdown: Breakdown | None = None
+    ranks: Size = 1  # the row's figures are rank 0's
+    is_rehearsal: bool = False
+    shares_device: bool = False  # there were more ranks than GPUs
+    exchanges: dict[str, Exchanges] = field(default_factory=dict)
 
     @property
     def is_fp8(self) -> bool:
@@ -229,7 +246,7 @@ class Row:
 
     @property
     def failed(self) -> bool:
-        return self.status not in (OK, PENDING, SKIPPED)
+        return self.status not in (*PASSED, PENDING, SKIPPED)
 
     def add_note(self, note: str) -> None:
         if note not in self.notes:
@@ -245,6 +262,7 @@ class Environment:
     cores: Count | None = None
     commit: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    gpus: Size = 1  # how many of them there were; on the CPU, 1
 
     @property
     def hardware(self) -> str:
@@ -298,6 +316,7 @@ def _parse(document: Any) -> Run:
             raise BadInput(f"it has {count} rows for {variant} on {workload.model} ({workload.describe()})")
     for row in run.rows:
         row.status = _FORMER_STATUSES.get(row.status, row.status)
-        if row.status == OK and not row.samples:
-            raise BadInput(f"the row for {row.variant} on {row.workload.model} is ok, but has no samples")
+        if row.status in PASSED and not row.samples:
+            which = f"the row for {row.variant} on {row.workload.model}"
+            raise BadInput(f"{which} is {row.status}, but has no samples")
     return run

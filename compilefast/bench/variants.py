@@ -35,6 +35,12 @@ class Variant:
     description: str = ""
     lossy: bool = False  # its user has declared that it changes the image
     memory_limit: float | None = None  # wins over the workload's
+    ranks: int = 1
+    is_rehearsal: bool = False  # one process runs rank 0's share
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.is_rehearsal else self.ranks
 
     @property
     def is_fp8(self) -> bool:
@@ -43,6 +49,14 @@ class Variant:
 
 def asks_for_fp8(function: object, options: object) -> bool:
     return function == COMPILEFAST and isinstance(options, dict) and options.get("precision") == "fp8"
+
+
+def compile_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Suites and result files hold a split as a table. This imports torch."""
+    from compilefast.parallel.degrees import Parallel
+
+    split = options.get("parallel")
+    return options | {"parallel": Parallel(**split)} if isinstance(split, dict) else options
 
 
 def compilefast_variant(

@@ -20,6 +20,11 @@ class Session:
     def start(self):
         if self.act == "crashes":
             os.abort()
+        if self.act == "fails on rank 1":
+            Path(f"rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}").write_text(str(os.getpid()))
+            while len(list(Path().glob("rank *"))) < 2 or os.environ["RANK"] == "0":
+                time.sleep(0.05)
+            raise ValueError("no luck")
         if self.act == "hangs":
             child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
             Path("draft").write_text(f"{os.getpid()} {child.pid}")

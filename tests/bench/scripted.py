@@ -39,7 +39,7 @@ class Machine:
         monkeypatch.setattr(f"{running}.plan.why_unavailable", lambda variant, device: None)
         monkeypatch.setattr(f"{running}.runner.Runner._host_has_room", lambda runner: True)
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
-        monkeypatch.setattr(process, "Worker", lambda log, variables, timeout_s: Worker(self, log.name))
+        monkeypatch.setattr(process, "Worker", lambda log, *_: Worker(self, log.name))
         monkeypatch.setattr(process, "wait_for_any", self.wait_for_any)
         monkeypatch.setattr(process, "stop", lambda workers: None)
         return self

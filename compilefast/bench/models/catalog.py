@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 CIFAR10_CHECKPOINT = "google/ddpm-cifar10-32"
 OWN = "own"
+DENOISERS = ("unet", "transformer", "transformer_2")
 REFINER_STRENGTH = 0.3
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 SCHEDULERS = {

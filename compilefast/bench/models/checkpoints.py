@@ -14,10 +14,9 @@ import safetensors
 
 from compilefast.bench.errors import BadInput
 from compilefast.bench.files import MIB, read_text
-from compilefast.bench.models.catalog import CIFAR10_CHECKPOINT, MODELS, OWN, TRANSFORMERS
+from compilefast.bench.models.catalog import CIFAR10_CHECKPOINT, DENOISERS, MODELS, OWN, TRANSFORMERS
 from compilefast.bench.results import Workload
 
-DENOISERS = ("unet", "transformer", "transformer_2")
 INDEX = "model_index.json"
 _REFINER = "refiner"
 _SD, _SD2, _SDXL = ("sd15", "sd21", "controlnet"), ("sd21", "sd15", "controlnet"), ("sdxl", "sdxl-refiner")

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from compilefast.bench import results
 from compilefast.bench.errors import EXIT_FAILED, BadInput
 from compilefast.bench.files import say
-from compilefast.bench.reading import breakdown, overview, render, serving_tables, summary, tables
+from compilefast.bench.reading import breakdown, overview, ranks, render, serving_tables, summary, tables
 from compilefast.bench.reading import compare as comparing
 from compilefast.bench.reading.render import Table
 from compilefast.bench.results import Run
@@ -17,7 +17,7 @@ def tables_of(run: Run) -> list[Table]:
     shown = [overview.headline_table(run), tables.environment_table(run)]
     for each in summary.by_workload(run).items():
         shown += [tables.speed_table(*each), tables.cost_table(*each), tables.accuracy_table(*each)]
-    return shown + breakdown.report(run) + serving_tables.report(run)
+    return shown + ranks.report(run) + breakdown.report(run) + serving_tables.report(run)
 
 
 def report(arguments: Namespace) -> int:

@@ -7,7 +7,7 @@ from compilefast.bench.reading import serving, summary
 from compilefast.bench.reading.ratios import Ratio, is_above, ratio_of_medians
 from compilefast.bench.reading.regressions import regressions_of
 from compilefast.bench.reading.render import Table, number
-from compilefast.bench.results import OK, PENDING, Row, Run, Workload
+from compilefast.bench.results import OK, PASSED, PENDING, Row, Run, Workload
 
 DEFAULT_THRESHOLD = 0.05
 FASTER, SLOWER, SAME, INCONCLUSIVE = "faster", "slower", "same", "inconclusive"
@@ -50,7 +50,7 @@ def compare(
 
 
 def why_incomplete(lines: list[Comparison]) -> str | None:
-    if not any(line.time_ratio for line in lines):
+    if not any(line.time_ratio or line.verdict in (SAME, WORSE) for line in lines):
         return "nothing was compared: no workload and variant has a measurement in both files"
     if unfinished := sum(line.verdict == UNFINISHED for line in lines):
         return f"the new run has not finished {unfinished} of the base's rows; go on with it by --resume"
@@ -95,7 +95,7 @@ def _judge(
     workload: Workload, variant: str, base: Row | None, new: Row | None, threshold: float
 ) -> Comparison:
     line = Comparison(workload, variant, MISSING, summary.median_ms(base), summary.median_ms(new))
-    if base and base.status != OK:
+    if base and base.status not in PASSED:
         line.warnings.append(f"in the base it is {summary.outcome(base)}")
     if new is None:
         line.warnings.append("the new run does not have it")
@@ -105,7 +105,11 @@ def _judge(
         line.verdict, line.regressions = FAILED, {"status": summary.outcome(new)}
     elif base and line.base_ms:
         _judge_figures(line, base, new, threshold)
-    elif new.status == OK:
+    elif base and base.status == new.status in PASSED:  # neither has a speed
+        line.regressions = dict(regressions_of(base, new)) if base.variant == new.variant else {}
+        line.verdict = WORSE if line.regressions else SAME
+        line.warnings.append(f"its time is not compared: {new.cause}")
+    elif new.status in PASSED:
         line.verdict = NEW
     return line
 

@@ -18,6 +18,7 @@ def summary_frame(run: Run) -> pd.DataFrame:
         _identity(row, run)
         | _figures(row, rows)
         | {"cause": row.cause, "weights_note": row.weights_note, "lossy": row.changes_the_image}
+        | {"ranks": row.ranks}
         for rows in summary.by_workload(run).values()
         for row in rows.values()
     ]

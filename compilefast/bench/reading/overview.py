@@ -6,14 +6,18 @@ from compilefast.bench.models.catalog import TRANSFORMERS
 from compilefast.bench.reading import summary, tables
 from compilefast.bench.reading.ratios import ratio_of_medians
 from compilefast.bench.reading.render import Table, number
-from compilefast.bench.results import OK, Row, Run, Workload
+from compilefast.bench.results import OK, PASSED, Row, Run, Workload
 from compilefast.bench.variants import EAGER, FUSED, STOCK
 
 
 def headline_table(run: Run) -> Table:
-    """Fused beside stock. A run that lacks them has its last variant beside eager, or beside its first."""
+    """Fused, or a split of it, beside stock.
+
+    A run that lacks them has its last variant beside eager, or beside its first.
+    """
     groups, names = summary.by_workload(run), summary.variants_of(run.rows)
-    preferred = [FUSED, *(name for name in reversed(names) if name not in (EAGER, STOCK)), STOCK]
+    split = [row.variant for row in reversed(run.rows) if row.ranks > 1]
+    preferred = [*split, FUSED, *(name for name in reversed(names) if name not in (EAGER, STOCK)), STOCK]
     variant = next((name for name in preferred if name in names), EAGER)
     peer = next((name for name in (STOCK, EAGER, *names) if name in names and name != variant), EAGER)
     plain = EAGER if EAGER in names else peer
@@ -30,7 +34,11 @@ def headline_table(run: Run) -> Table:
     header += [f"first image, {peer} / {variant}", f"peak GiB, {plain} / {variant}"]
     settings = dict.fromkeys(f"{each.dtype}, batch {each.batch}, {each.scheduler}" for each in groups)
     conditions = f"{'; '.join(settings)}, {tables.weights_of(run.rows)}, {run.rounds} rounds"
-    notes = [f"{row.workload.model}, {row.variant}: {row.status}" for row in run.rows if row.status != OK]
+    notes = [
+        f"{row.workload.model}, {row.variant}: {summary.outcome(row) if row.status in PASSED else row.status}"
+        for row in run.rows
+        if row.status != OK
+    ]
     notes += tables.apart_notes(run) + tables.lossy_notes(run.rows)
     if embedded := dict.fromkeys(each.model for each in groups if each.model in TRANSFORMERS):
         notes.append(f"{', '.join(embedded)}: prompt embeddings are given, so no text encoder runs.")

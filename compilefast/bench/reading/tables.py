@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from compilefast.bench.reading import summary
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.reading.summary import Rows
-from compilefast.bench.results import OK, Row, Run, Workload
+from compilefast.bench.results import CHECKED, OK, Row, Run, Workload
 from compilefast.bench.tolerances import FP8_LIMIT, FP8_RATIO_IN_BF16, least_psnr_db
 from compilefast.bench.variants import EAGER, STOCK
 
@@ -15,8 +15,9 @@ _KERNEL_NAME_CHARACTERS = 100
 
 def environment_table(run: Run) -> Table:
     machine = run.environment
+    cards = f"{machine.gpus} x {machine.gpu}" if machine.gpus > 1 else machine.gpu
     facts = {
-        "GPU": f"{machine.gpu}, driver {machine.driver or 'unknown'}" if machine.gpu else "none",
+        "GPU": f"{cards}, driver {machine.driver or 'unknown'}" if machine.gpu else "none",
         "CPU": machine.cpu + (f", {machine.cores} cores" if machine.cores else ""),
         "libraries": ", ".join(f"{name} {version}" for name, version in machine.versions.items()),
         "commit": machine.commit or "unknown",
@@ -100,7 +101,7 @@ def speed_cell(row: Row | None) -> str:
 
 
 def lossy_notes(rows: Iterable[Row]) -> list[str]:
-    notes, changing = [], [row for row in rows if row.changes_the_image and row.status == OK]
+    notes, changing = [], [row for row in rows if row.changes_the_image and row.status in (OK, CHECKED)]
     for variant in summary.variants_of(changing):
         own = [row for row in changing if row.variant == variant]
         worst = max(summary.worst_error(row, "against_fp32") or 0.0 for row in own)

@@ -74,7 +74,7 @@ def _has_its_turn(job: Job, admitted: list[Job]) -> bool:
 
 
 def memory_needed(jobs: list[Job]) -> float:
-    held = {job: PROCESS_BYTES + _held_bytes(job) for job in jobs}
+    held = {job: job.copies * (PROCESS_BYTES + _held_bytes(job)) for job in jobs}
     for job in jobs:
         if job.role == "timed" and "changes" in job.quiet_commands:
             held[job] += (LORAS_SHARE + MERGED_SHARE) * _weight_bytes(job.workload)
@@ -83,7 +83,8 @@ def memory_needed(jobs: list[Job]) -> float:
     for job in sorted(compiling, key=_image_bytes, reverse=True)[DECODES_AT_ONCE:]:
         held[job] -= DECODE_SHARE * _image_bytes(job)
     # Timed jobs run one at a time and release what they can, so they share one image's working memory.
-    return max((_image_bytes(job) for job in jobs if job.role == "timed"), default=0.0) + sum(held.values())
+    images = (job.copies * _image_bytes(job) for job in jobs if job.role == "timed")
+    return max(images, default=0.0) + sum(held.values())
 
 
 def fp32_cap(job: Job) -> float | None:

@@ -92,7 +92,7 @@ def _earlier_run(arguments: Namespace) -> Run | None:
 def _plan(
     arguments: Namespace, settings: Settings, earlier: Run | None, machine: Environment
 ) -> tuple[Ledger, list[Job]]:
-    cases = plan.cases_of(settings, machine.device)
+    cases = plan.cases_of(settings, machine.device, machine.gpus)
     record = Run(
         format_version=results.FORMAT_VERSION,
         environment=machine,

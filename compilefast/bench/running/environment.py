@@ -39,6 +39,7 @@ def describe(device: str | None) -> Environment:
         cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         commit=_commit(),
         versions=versions,
+        gpus=torch.cuda.device_count() if on_gpu else 1,
     )
 
 
@@ -61,7 +62,9 @@ def _query_gpu(field: str) -> str | None:
 
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
-    match = re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE) if info.exists() else None
+    match = (
+        re.search(r"^model name\s*: (.+)$", info.read_text("utf-8"), re.MULTILINE) if info.exists() else None
+    )
     return match[1] if match else platform.processor() or platform.machine()
 
 

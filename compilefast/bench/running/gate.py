@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from compilefast.bench import tolerances, traffic
-from compilefast.bench.models.checkpoints import DENOISERS
+from compilefast.bench.models.catalog import DENOISERS
 from compilefast.bench.results import Checked, Errors, Row, Serving, Workload
 
 Outputs = dict[str, np.ndarray]

@@ -1,5 +1,6 @@
 """The processes of a run, and the commands that each one gets."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -67,6 +68,11 @@ class Job:
     def group(self) -> tuple["Ledger", Workload]:
         """Timed jobs of one group take turns in the same rounds."""
         return self.ledger, self.workload
+
+    @property
+    def copies(self) -> int:
+        """How many of its processes are on the first GPU, which all other jobs use too."""
+        return math.ceil(self.variant.processes / self.ledger.run.environment.gpus)
 
     @property
     def serves(self) -> bool:

@@ -11,7 +11,18 @@ import numpy as np
 import PIL.Image
 
 from compilefast.bench import results, traffic
-from compilefast.bench.results import DISTURBED, INACCURATE, OK, Row, Run, Serving, Timed, Workload
+from compilefast.bench.results import (
+    CHECKED,
+    DISTURBED,
+    INACCURATE,
+    OK,
+    REHEARSED,
+    Row,
+    Run,
+    Serving,
+    Timed,
+    Workload,
+)
 from compilefast.bench.running import gate
 from compilefast.bench.running.jobs import ENDURANCE_REFERENCES, MEASURED, REFERENCES, Job
 from compilefast.bench.tolerances import CLOSE_PSNR_DB, UNRELATED_PSNR_DB, least_psnr_db
@@ -24,7 +35,8 @@ class Ledger:
         self.wants_profile, self.wants_breakdown = profile, breakdown and run.environment.device == "cuda"
         self.top_kernels: list[tuple[Row, Any]] = []
         # For its workers' logs and compile caches. It outlives an interrupted run, for `--resume`.
-        name = f"compilefast-bench-{uuid.uuid5(uuid.NAMESPACE_OID, ascii(run.id)[1:-1]).hex}"
+        # The name is short, as Triton's paths below it come near Windows' limit.
+        name = f"compilefast-bench-{uuid.uuid5(uuid.NAMESPACE_OID, ascii(run.id)[1:-1]).hex[:12]}"
         self.folder = Path(tempfile.gettempdir(), name)
         self._answers: dict[tuple[Workload, str, str], Any] = {}  # by workload, command and variant
 
@@ -64,6 +76,8 @@ class Ledger:
         """Measure a prepared job against the reference. One that fails the gate is timed all the same."""
         row, reference = job.rows[0], self._answers[job.workload, "reference", EAGER]
         check = self._answers.pop((job.workload, "check", row.variant))
+        if row.is_rehearsal:
+            return
         if cached := reference["sample"].cached_steps:
             row.add_note(f"in eager's first image the cache skips blocks at the steps {list(cached)}")
         row.denoise_flops = None if cached else reference["flops"]  # those are of whole steps
@@ -90,6 +104,7 @@ class Ledger:
         if answer["peak_memory_bytes"] is not None:
             row.peak_memory_bytes = max(row.peak_memory_bytes or 0, answer["peak_memory_bytes"])
         row.rewrites, row.fallbacks = answer["rewrites"], answer["fallbacks"]
+        row.exchanges = answer.get("exchanges", {})
         for note in answer["explained"]:
             row.add_note(note)
         if answer["short_of_memory"]:
@@ -106,16 +121,25 @@ class Ledger:
             other.add_note(
                 f"in {this_round} the variants skipped different blocks, so their times do not compare"
             )
-        if fault := self._fault_of_timed_image(job, answer):
+        if not row.is_rehearsal and (fault := self._fault_of_timed_image(job, answer)):
             row.status, row.cause = INACCURATE, f"the image of {this_round} {fault}"
         elif answer["activity"]:
             row.status, row.cause = DISTURBED, f"{_counts(answer['activity'])} during {this_round}"
         elif len(row.samples) >= self.run.rounds:
             if row.is_fp8 and not any(name.startswith("fp8") for name in row.rewrites):
                 row.add_note("no layer of this model ran in FP8")
-            cause = gate.why_failed(row)
-            row.status, row.cause = (INACCURATE, cause) if cause else (OK, "")
+            row.status, row.cause = self._verdict(row)
         self.save()
+
+    def _verdict(self, row: Row) -> tuple[str, str]:
+        if row.is_rehearsal:
+            return REHEARSED, f"one of {row.ranks} ranks ran alone, so its image is not judged"
+        if cause := gate.why_failed(row):
+            return INACCURATE, cause
+        if row.shares_device:
+            device = "GPU" if self.run.environment.gpu else "CPU"
+            return CHECKED, f"its {row.ranks} ranks shared a {device}, which proves results and never speed"
+        return OK, ""
 
     def _fault_of_timed_image(self, job: Job, answer: dict[str, Any]) -> str | None:
         """Eager has made only the first round's image. The others get the checks that need no reference."""

@@ -10,7 +10,17 @@ from compilefast.bench.errors import BadInput
 from compilefast.bench.files import portable
 from compilefast.bench.models import checkpoints
 from compilefast.bench.models.catalog import MODELS
-from compilefast.bench.results import OK, PENDING, SERVING, SKIPPED, Continuation, Row, Run, Serving, Workload
+from compilefast.bench.results import (
+    PASSED,
+    PENDING,
+    SERVING,
+    SKIPPED,
+    Continuation,
+    Row,
+    Run,
+    Serving,
+    Workload,
+)
 from compilefast.bench.running.jobs import ENDURANCE_REFERENCES, Job
 from compilefast.bench.running.ledger import Ledger
 from compilefast.bench.running.settings import Settings, workload_of
@@ -24,7 +34,7 @@ class Case:
     row: Row
 
 
-def cases_of(settings: Settings, device: str) -> list[Case]:
+def cases_of(settings: Settings, device: str, gpus: int = 1) -> list[Case]:
     cases: list[Case] = []
     for entry in settings.models:
         workload = workload_of(entry, device)
@@ -38,6 +48,10 @@ def cases_of(settings: Settings, device: str) -> list[Case]:
             if variant.name in entry.get("without", ()):
                 continue
             row = Row(recorded, variant.name, lossy=variant.lossy, weights_note=note, weights_digest=digest)
+            if variant.ranks > 1:
+                _require_fit_for_ranks(workload, variant)
+                row.ranks, row.is_rehearsal = variant.ranks, variant.is_rehearsal
+                row.shares_device = variant.processes > gpus
             if variant.name != EAGER:
                 row.memory_limit = variant.memory_limit or entry.get("memory_limit")
                 variant = replace(variant, memory_limit=row.memory_limit)
@@ -71,13 +85,13 @@ def resume(earlier: Run, fresh: Run, cases: list[Case], redo: bool, retry_failed
             earlier.rows.append(case.row)
             continue
         row = earlier.rows[places[case.row.key]]
-        if redo and row.status == OK and case.row.status == SKIPPED:
+        if redo and row.status in PASSED and case.row.status == SKIPPED:
             raise BadInput(f"cannot redo {row.variant}: {case.row.cause}; leave it out with --variants")
         if redo or row.status == SKIPPED or (retry_failed and row.failed):
             earlier.rows[places[row.key]] = case.row
             continue
         _require_equal(f"{row.variant} defined as", row.definition, case.row.definition)
-        for name in ("lossy", "memory_limit"):
+        for name in ("lossy", "memory_limit", "ranks", "is_rehearsal", "shares_device"):
             _require_equal(f"{row.variant} with {name}", getattr(row, name), getattr(case.row, name))
         _require_equal("requests", row.endurance_requests, case.row.endurance_requests)
         if row.status == PENDING and len(row.samples) >= earlier.rounds:
@@ -114,6 +128,13 @@ def jobs_for(cases: list[Case], ledger: Ledger) -> list[Job]:
             jobs.append(replace(timed, role="endurance"))
         jobs.append(timed)
     return jobs
+
+
+def _require_fit_for_ranks(workload: Workload, variant: Variant) -> None:
+    if workload.kind == SERVING:
+        raise BadInput(f"the variant {variant.name} has several ranks, which is not valid for a serving run")
+    if workload.model == "sdxl-refiner":  # the exchanges of two UNets could not be told apart
+        raise BadInput(f"the variant {variant.name} has several ranks, which is not valid for sdxl-refiner")
 
 
 def _require_equal(what: str, before: object, now: object) -> None:

@@ -89,7 +89,7 @@ class Runner:
 
     def _ask(self, job: Job) -> None:
         if job.worker is None:
-            job.worker = process.Worker(job.log, self._variables(job), self.timeout_s)
+            job.worker = process.Worker(job.log, self._variables(job), self.timeout_s, job.variant.processes)
             run, requests = job.ledger.run, max(row.endurance_requests for row in job.rows)
             settings = {"device": run.environment.device, "prompts": run.prompts, "requests": requests}
             job.worker.ask("load", workload=job.workload, variant=job.variant, **settings)

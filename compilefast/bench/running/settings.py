@@ -13,7 +13,7 @@ from compilefast.bench.errors import BadInput, choose
 from compilefast.bench.models import catalog
 from compilefast.bench.models.catalog import DTYPES, MODELS, OWN, SCHEDULERS, TRANSFORMERS
 from compilefast.bench.results import SERVING, STEADY, Workload
-from compilefast.bench.running import prompts
+from compilefast.bench.running import prompts, splits
 from compilefast.bench.traffic import ENDURANCE_MULTIPLE, ENDURANCE_REQUESTS
 from compilefast.bench.variants import SETUPS, VARIANTS, Variant, checked_setup
 
@@ -146,12 +146,22 @@ RUN_KEYS = {
     "requests": Key(_whole(20, 1000, ENDURANCE_MULTIPLE), "in a serving row's endurance test (default: 200)"),
     "breakdown": Key(boolean, "sort the fused rows' GPU time by kind of kernel (default: on)", _SWITCH),
 }
+RANK_KEYS = {
+    "ranks": Key(_whole(2, splits.MAX_RANKS), "add a variant: fused on so many ranks, started by torchrun"),
+    "split": Key(
+        splits.checked_split,
+        "how they share an image: auto (default), or degrees as in guidance=2 patches=2 stale_after=5",
+        _SEVERAL | {"metavar": "DEGREE"},
+    ),
+    "rehearsal": Key(boolean, "time only rank 0's share, alone on one GPU, for a projection", _SWITCH),
+}
 KEYS = {
     "models": Key(_models, ", ".join(MODELS), _SEVERAL),
     "variants": Key(names, ", ".join([*VARIANTS, "module:function"]), _SEVERAL),
     "lossy": Key(names, "variants that are meant to change the image", _SEVERAL),
     **WORKLOAD_KEYS,
     **RUN_KEYS,
+    **RANK_KEYS,
 }
 
 

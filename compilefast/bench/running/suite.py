@@ -17,9 +17,9 @@ from compilefast.bench.models import checkpoints
 from compilefast.bench.models.catalog import MODELS
 from compilefast.bench.reading.render import Table, emit
 from compilefast.bench.results import SERVING
-from compilefast.bench.running import settings
-from compilefast.bench.running.settings import RUN_KEYS, WORKLOAD_KEYS, Settings, checked
-from compilefast.bench.variants import Variant
+from compilefast.bench.running import settings, splits
+from compilefast.bench.running.settings import RANK_KEYS, RUN_KEYS, WORKLOAD_KEYS, Settings, checked
+from compilefast.bench.variants import FUSED, Variant
 
 FORMAT_VERSION = 1
 DEFAULT_MODELS = ("sd15", "sd21", "controlnet", "sdxl")
@@ -44,7 +44,9 @@ def list_choices(_arguments: argparse.Namespace) -> int:
     ]
     known = [[name, variant.description] for name, variant in variants.VARIANTS.items()]
     known.append(["package.module:function", "your own: it takes the pipeline, and changes or returns it"])
-    suites = [[name, tomllib.loads(path.read_text())["description"]] for name, path in shipped().items()]
+    suites = [
+        [name, tomllib.loads(path.read_text("utf-8"))["description"]] for name, path in shipped().items()
+    ]
     emit(
         [
             Table("Models", ["model", "what", "size", "steps"], models, text_columns=2),
@@ -78,7 +80,9 @@ def settings_of(suite: str | None, flags: dict[str, Any]) -> Settings:
         raise BadInput("--requests goes with --suite serving, or --kind serving")
 
     lossy = variant_names(values.get("lossy", []))
-    chosen = [variants.find(name, defined) for name in values.get("variants", defined or DEFAULT_VARIANTS)]
+    added = _split_variants(values)
+    usual = defined or ([FUSED] if added else DEFAULT_VARIANTS)
+    chosen = [variants.find(name, defined) for name in values.get("variants", usual)] + added
     for name, count in Counter(variant.name for variant in chosen).items():
         if count > 1:
             raise BadInput(f"variants: {name!r} is given twice; to repeat one, define it again in a suite")
@@ -88,6 +92,14 @@ def settings_of(suite: str | None, flags: dict[str, Any]) -> Settings:
         suite=path.stem if path else None,
         **{key: values[key] for key in RUN_KEYS if key in values},
     )
+
+
+def _split_variants(values: dict[str, Any]) -> list[Variant]:
+    """The one that `ranks`, `split` and `rehearsal` add, if they are given outside a definition."""
+    if not (keys := {key: values[key] for key in RANK_KEYS if values.get(key)}):
+        return []
+    variant = _with_valid_options(splits.on_ranks(variants.VARIANTS[FUSED], **keys))
+    return [replace(variant, name=splits.name_of(variant))]
 
 
 def _entries(values: dict[str, Any], given: dict[str, Any]) -> list[dict[str, Any]]:
@@ -161,18 +173,26 @@ def _definitions(value: object) -> dict[str, Variant]:
 
 def _definition(value: object) -> Variant:
     keys = {"function": variants.checked_function, "options": settings.table, "lossy": settings.boolean}
-    definition = checked(settings.table(value), keys | {"memory_limit": settings.peak_multiple})
+    keys |= {"memory_limit": settings.peak_multiple, **settings.checks_of(RANK_KEYS)}
+    definition = checked(settings.table(value), keys)
+    on_ranks = {key: definition.pop(key) for key in RANK_KEYS if key in definition}
     if "function" in definition:
-        return Variant("", **definition)
+        return splits.on_ranks(Variant("", **definition), **on_ranks)
+    options = {key.lower().replace("-", "_"): item for key, item in definition.pop("options", {}).items()}
+    if "parallel" in options:
+        raise BadInput("options: parallel needs ranks to be started; give the keys split and ranks instead")
+    variant = replace(variants.compilefast_variant("", options), **definition)
+    return _with_valid_options(splits.on_ranks(variant, **on_ranks))
 
+
+def _with_valid_options(variant: Variant) -> Variant:
     from compilefast.options import parse_options  # imports torch, which other suites need not wait for
 
-    options = {key.lower().replace("-", "_"): item for key, item in definition.pop("options", {}).items()}
     try:
-        parse_options(options)
+        parse_options(variants.compile_options(variant.options))
     except (TypeError, ValueError) as error:
         raise BadInput(f"options: {error}") from error
-    return replace(variants.compilefast_variant("", options), **definition)
+    return variant
 
 
 _CHECKS = {

@@ -4,14 +4,16 @@ import contextlib
 import ctypes
 import importlib.metadata
 import os
-import signal
-import sys
 import threading
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Client, Connection
+from queue import SimpleQueue
 from typing import Any
 
+import psutil
+
+from compilefast.bench import link
 from compilefast.bench.errors import BadInput, Unavailable
 from compilefast.bench.results import CANNOT_RUN, CRASHED, OK, OUT_OF_MEMORY, SERVING, SKIPPED
 from compilefast.bench.variants import XFORMERS
@@ -21,13 +23,13 @@ _OUT_OF_MEMORY_SIGNS = ("out of memory", "alloc_failed", "can't allocate memory"
 
 def serve(load: Callable[..., Any]) -> None:
     """`load` answers the first command, with the session whose methods answer the others."""
-    # Not passed on to children, or a crash would leave the runner waiting on their copy.
-    os.set_inheritable(int(sys.argv[1]), False)
-    connection = Connection(int(sys.argv[1]))
-    threading.Thread(target=_die_with_runner, daemon=True).start()
-    session = None
+    address = link.HOST, int(os.environ.pop(link.PORT_VARIABLE))
+    connection = Client(address, authkey=os.environ.pop(link.KEY_VARIABLE).encode())
+    commands: SimpleQueue[tuple[str, dict[str, Any]]] = SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
+    session, rank = None, int(os.environ.get("RANK", 0))
     while True:
-        command, arguments = connection.recv()
+        command, arguments = commands.get()
         try:
             if command == "load":
                 session, answer = load(**arguments), None
@@ -35,15 +37,19 @@ def serve(load: Callable[..., Any]) -> None:
                 answer = getattr(session, command)(**arguments)
         except Exception as error:
             traceback.print_exc()
-            connection.send(failure_of(error))
+            connection.send((rank, failure_of(error)))
         else:
-            connection.send((OK, answer))
+            connection.send((rank, (OK, None if rank else answer)))
 
 
-def _die_with_runner() -> None:
-    """Standard input closes however the runner ends. The process group holds Inductor's compilers too."""
-    os.read(sys.stdin.fileno(), 1)
-    os.killpg(os.getpid(), signal.SIGKILL)
+def _listen(connection: Connection, commands: SimpleQueue[Any]) -> None:
+    """The connection closes however the runner ends, and then this worker ends too, even in a command."""
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                commands.put(connection.recv())
+    finally:
+        link.kill_tree(psutil.Process())
 
 
 def load_session(**arguments: Any) -> Any:

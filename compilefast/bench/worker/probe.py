@@ -16,7 +16,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from compilefast.api import component_reports
-from compilefast.bench.models.checkpoints import DENOISERS
+from compilefast.bench.models.catalog import DENOISERS
 from compilefast.bench.models.pipelines import images_of, pipelines_of
 from compilefast.bench.worker.internals import float_tensors, map_tensors
 from compilefast.bench.worker.patching import calls_intercepted, intercepted

@@ -7,8 +7,9 @@ import torch
 
 import compilefast
 from compilefast.bench.errors import Unavailable
-from compilefast.bench.models.checkpoints import DENOISERS
+from compilefast.bench.models.catalog import DENOISERS
 from compilefast.bench.models.pipelines import upcasts_vae
+from compilefast.bench.variants import compile_options
 from compilefast.bench.worker.blocks import repeated_blocks
 from compilefast.bench.worker.internals import map_tensors
 from compilefast.ops import fp8
@@ -21,7 +22,7 @@ def unchanged(pipe: Any) -> None:
 def with_compilefast(pipe: Any, **options: Any) -> None:
     if options.get("precision") == "fp8" and (reason := fp8.why_unfit(pipe._execution_device)):
         raise Unavailable(f"FP8 needs compute capability 8.9 or newer, and {reason}")
-    compilefast.compile(pipe, **options)
+    compilefast.compile(pipe, **compile_options(options))
 
 
 def with_xformers(pipe: Any) -> None:

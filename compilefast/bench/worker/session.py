@@ -3,7 +3,6 @@
 import gc
 import importlib
 import inspect
-import resource
 import sys
 import time
 import zlib
@@ -14,17 +13,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import diffusers
+import psutil
 import torch
 
 from compilefast.api import component_reports
 from compilefast.bench import models
 from compilefast.bench.errors import BadInput
-from compilefast.bench.models.catalog import DTYPES, MODELS, OWN
-from compilefast.bench.models.checkpoints import DENOISERS
+from compilefast.bench.models.catalog import DENOISERS, DTYPES, MODELS, OWN
 from compilefast.bench.models.pipelines import BaseThenRefiner, Wrapped, upcasts_vae
 from compilefast.bench.results import Breakdown, Workload
 from compilefast.bench.variants import OFFLOADS, Variant, setup_function
-from compilefast.bench.worker import blocks, internals, kernel_time, timing
+from compilefast.bench.worker import blocks, internals, kernel_time, ranks, timing
 from compilefast.bench.worker.patching import calls_intercepted, intercepted
 from compilefast.bench.worker.probe import Probe, pixels_of
 from compilefast.counters import ComponentReport
@@ -47,12 +46,14 @@ class Session:
     _captures: int = 0
     _is_in_fp32: bool = False  # converted, to serve as the reference
     _timed_images: set[int] = field(default_factory=set)
+    _for_life: ExitStack = field(default_factory=ExitStack)
 
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, DTYPES[self.workload.dtype])
 
     def build(self, memory_cap: float | None = None) -> dict[str, Any]:
+        ranks.take_place(self.variant, self.device, self._for_life)
         if memory_cap and self.device == "cuda":
             total = torch.cuda.get_device_properties().total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, memory_cap / total))
@@ -97,7 +98,7 @@ class Session:
             self._warm_up(round_index + 1)
         else:
             self._short_image()
-        before, retries = self._activity(), self._allocator_retries()
+        before, retries, calls = self._activity(), self._allocator_retries(), self._calls()
         sample, finite, images = timing.time_call(self.model, self._kwargs(round_index + 1), self.device)
         pixels = pixels_of(images)
         checksum = zlib.crc32(pixels.tobytes())
@@ -113,6 +114,8 @@ class Session:
             "rewrites": self._summed("rewrites"),
             "fallbacks": self._summed("fallbacks") | internals.dynamo_fallbacks(),
         }
+        if self.variant.ranks > 1:
+            answer["exchanges"] = ranks.exchanges(self._calls() - calls)
         self._timed_images.add(checksum)
         self._release_memory()
         return answer
@@ -255,6 +258,9 @@ class Session:
     def _summed(self, name: str) -> dict[str, int]:
         return dict(sum((Counter(getattr(part.stats, name)) for part in self._reports()), Counter()))
 
+    def _calls(self) -> Counter[str]:
+        return Counter({part.name: part.stats.calls for part in self._reports()})
+
     def _activity(self) -> Counter[str]:
         recordings = sum(part.stats.compiles for part in self._reports())
         return Counter(compiles=recordings + internals.dynamo_compiles(), captures=self._captures)
@@ -269,7 +275,7 @@ class Session:
     def _peak_memory(self) -> int:
         if self.device == "cuda":
             return torch.cuda.max_memory_reserved()  # allocated memory would miss the CUDA graphs' pools
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return _peak_resident_bytes()
 
     def _release_memory(self) -> int | None:
         """Leave the GPU idle and its spare memory to the other workers, and say how much is still held."""
@@ -289,6 +295,15 @@ def tf32(allowed: bool) -> Iterator[None]:
         yield
     finally:
         convolutions.allow_tf32, products.allow_tf32 = before
+
+
+def _peak_resident_bytes() -> int:
+    try:
+        import resource
+    except ImportError:  # Windows, the only system on which psutil knows the peak
+        memory = psutil.Process().memory_info()
+        return getattr(memory, "peak_wset", memory.rss)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _import_function(path: str) -> Callable[..., Any]:

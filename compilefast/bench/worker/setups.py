@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from diffusers.models.attention_processor import Attention
 
 from compilefast.bench.errors import BadInput
-from compilefast.bench.models.checkpoints import DENOISERS
+from compilefast.bench.models.catalog import DENOISERS
 from compilefast.bench.worker.blocks import repeated_blocks
 
 CACHE_THRESHOLD = 0.2  # With random weights, FLUX then skips about every other one of eight steps.

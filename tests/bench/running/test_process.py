@@ -10,9 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from compilefast.bench import results
+from compilefast.bench import link, results
 from compilefast.bench.running import process
 from compilefast.bench.running.ledger import Ledger
+from compilefast.bench.variants import Variant
+from tests.bench.made_up import SD15
 
 ROOT = Path(__file__).parents[3]
 LIGHT = "tests.bench.light_worker"
@@ -51,6 +53,13 @@ def acting(monkeypatch):
         return [*TINY, "--suite", "acts.toml"]
 
     return flags
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_until(condition, seconds):
@@ -110,6 +119,29 @@ def test_rounds_interleave_and_an_interrupted_run_resumes(bench, acting, monkeyp
     assert not Ledger(run, Path()).folder.exists()
 
 
+@pytest.mark.slow
+def test_torchrun_starts_the_ranks_and_a_failure_of_one_ends_all(monkeypatch):
+    monkeypatch.setattr(process, "MODULE", LIGHT)
+    worker = process.Worker(Path("log"), {}, 100, ranks=2)
+    try:
+        assert worker.call("load", workload=SD15, variant=Variant("fails on rank 1", "")) == ("ok", None)
+        assert worker.call("measure")[1]["finite"]
+        assert worker.call("start") == ("crashed", "rank 1: ValueError: no luck")
+    finally:
+        process.stop([worker])
+    assert is_gone(int(Path("rank 0 of 2").read_text()))
+
+
+def test_a_caller_without_the_key_gets_no_command(monkeypatch):
+    monkeypatch.setattr(process, "MODULE", LIGHT)
+    worker = process.Worker(Path("log"), {link.KEY_VARIABLE: "another"}, 100)
+    try:
+        assert worker.call("load", workload=SD15, variant=Variant("works", ""))[0] == "crashed"
+    finally:
+        process.stop([worker])
+    assert "AuthenticationError" in Path("log").read_text()
+
+
 def test_a_killed_runner_leaves_no_process_behind():
     script = (
         "import pathlib; from compilefast.bench.running import process;"
@@ -127,13 +159,7 @@ def test_a_killed_runner_leaves_no_process_behind():
             runner.kill()
     assert set(map(int, Path("pids").read_text().split())) <= {each.pid for each in left}
 
-    def is_gone(each):
-        try:
-            return each.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(lambda: all(map(is_gone, left)), 20)
+    wait_until(lambda: all(is_gone(each.pid) for each in left), 20)
 
 
 def test_a_worker_that_takes_too_long_times_out_and_is_no_regression(bench, acting):
