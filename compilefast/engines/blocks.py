@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from compilefast.engines.dials import Dial
 from compilefast.engines.first_call import Edits
 from compilefast.engines.interception import Handler, Slot, outermost_slot
 from compilefast.errors import Unsupported
@@ -43,8 +44,8 @@ class AlikeBlocks:
                 for block in blocks:
                     if block not in self._snapshots:
                         self._snapshot(block)
-                kinds = Counter(self._snapshots[block].structure for block in blocks)
-                yield from (b for b in blocks if kinds[self._snapshots[b].structure] >= FEWEST_ALIKE)
+                kinds = Counter(_kind(self._snapshots[block]) for block in blocks)
+                yield from (b for b in blocks if kinds[_kind(self._snapshots[b])] >= FEWEST_ALIKE)
 
     def _snapshot(self, block: nn.Module) -> Snapshot:
         """The model may change its blocks for the length of its call, as with a LoRA's scale."""
@@ -64,10 +65,14 @@ class AlikeBlocks:
         with recorder.paused():
             try:
                 snapshot, call = self._snapshot(module), describe_call(args, kwargs)
-                key = snapshot.structure, call.signature
+                scales = [place.table[place.key] for place in snapshot.weights.scales.places]
+                weights = [*snapshot.weights.tensors, *(s.tensor for s in scales if type(s) is Dial)]
+                key = _kind(snapshot), call.signature, tuple(map(_as_key, scales))
                 if key not in known and not snapshot.refusal:
                     known[key] = None
-                    known[key] = _record(forward, snapshot, call)
+                    recorded = _record(forward, weights, call)
+                    # A block that has read a dial holds its number, which the next block's need not have.
+                    known[key] = recorded if key[-1] == tuple(map(_as_key, scales)) else None
                     if not snapshot.still_holds(module):
                         recorder.refusal = recorder.refusal or "a block changes itself"
                 block = known.get(key)
@@ -75,10 +80,21 @@ class AlikeBlocks:
                 pass  # If the reason holds for the whole model too, its own recording meets it now.
         if block is None:
             return forward(*args, **kwargs)
-        return call_block(recorder, block, [*snapshot.weights.tensors, *call.tensors])
+        return call_block(recorder, block, [*weights, *call.tensors])
 
 
-def _record(forward: Callable[..., Any], snapshot: Snapshot, call: Call) -> Block | None:
+def _kind(snapshot: Snapshot) -> Hashable:
+    return snapshot.structure, snapshot.weights.ranks
+
+
+def _as_key(scale: Any) -> Hashable:
+    """Nothing for a dial that has only multiplied."""
+    if type(scale) is not Dial:
+        return repr(scale)
+    return (repr(scale.value),) if scale.was_read else None
+
+
+def _record(forward: Callable[..., Any], weights: list[Tensor], call: Call) -> Block | None:
     edited = []
 
     def function(*tensors: Tensor) -> Any:
@@ -88,5 +104,5 @@ def _record(forward: Callable[..., Any], snapshot: Snapshot, call: Call) -> Bloc
         edited.append(edits.found())
         return result
 
-    block = record_block(function, snapshot.weights.tensors, call.tensors)
+    block = record_block(function, weights, call.tensors)
     return None if any(edited) else block

@@ -65,7 +65,9 @@ class Component:
         self._regions: Regions | None = None
         self._was_whole, self._calls_alike = True, 0
         if options.engine == "fused":
-            examiner = Examiner(role, Rules(role, options.trust, allows_holes=True), Surroundings())
+            examiner = Examiner(
+                role, Rules(role, options.trust, allows_holes=True, allows_views=True), Surroundings()
+            )
             if mesh := options.parallel and current_mesh():
                 self._engine = SplitEngine(role, examiner, options, counters, lock, mesh)
             else:

@@ -48,9 +48,10 @@ class FusedEngine:
     def release(self) -> None:
         self._runner.release(self.owner)
 
-    def _attempt(self, module: nn.Module, call: Call, original: Original, occasion: Occasion) -> Any:
+    def _attempt(self, module: nn.Module, given: Call, original: Original, occasion: Occasion) -> Any:
         # The GPU may be idle until this launch, so the guard runs behind it.
         snapshot = self.examiner.latest
+        call = self.examiner.as_recorded(module, snapshot, given) if snapshot else given
         key = self.examiner.key(snapshot, call, occasion.terms, checked=False) if snapshot else None
         if (
             snapshot
@@ -68,8 +69,9 @@ class FusedEngine:
                 self._replayed(key, snapshot, call)
                 return deliver(program, outputs, snapshot.weights, call, is_done=False)
 
-        self.examiner.refuse_if_restless(module, call)
-        snapshot = self._usable_snapshot(module, call)
+        self.examiner.refuse_if_restless(module, given)
+        snapshot = self._usable_snapshot(module, given)
+        call = self.examiner.as_recorded(module, snapshot, given)
         if snapshot.weights.layers:
             occasion = replace(occasion, terms=FRUGAL)
         key = self.examiner.key(snapshot, call, occasion.terms)
@@ -89,7 +91,7 @@ class FusedEngine:
             or caller_is_capturing()
         ):
             return None
-        program = self._runner.programs.find_unconditional(key)
+        program = self._runner.programs.find_unconditional(key, snapshot.weights, call)
         return program if program and self._runner.can_replay(program, snapshot.weights, occasion) else None
 
     def _usable_snapshot(self, module: nn.Module, call: Call) -> Snapshot:

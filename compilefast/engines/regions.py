@@ -54,7 +54,7 @@ class Regions:
         self._counters = counters
         self._is_fp8 = options.precision == "fp8"
         self._share: float | None = None
-        self._rules = Rules(role, options.trust, allows_holes=True, allows_hooks=False)
+        self._rules = Rules(role, options.trust, allows_holes=True, allows_hooks=False, allows_views=True)
         self._runner = Runner(options, counters, lock)
         self._surroundings = Surroundings()  # as the programs are shared, so is what they depend on
         self._engines: weakref.WeakKeyDictionary[nn.Module, FusedEngine] = weakref.WeakKeyDictionary()

@@ -54,7 +54,7 @@ def run_again(runner: Runner, program: Program, weights: Weights, call: Call, oc
 
 def deliver(program: Program, outputs: list[Tensor], weights: Weights, call: Call, is_done: bool) -> Any:
     """The call's result, and its writes to its arguments, unless the original `is_done` with those."""
-    returned, edits = program.result.build(outputs, [*weights.tensors, *call.tensors])
+    returned, edits = program.result.build(outputs, [*program.binding.after(weights), *call.tensors])
     if not is_done and program.written_inputs:
         with torch.no_grad():
             copy_all([call.tensors[i] for i in program.written_inputs], outputs[len(program.result.specs) :])

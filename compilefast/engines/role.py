@@ -55,6 +55,10 @@ class Role(Library):
         """The tables and names under which a library's wrappers keep the `forward` that they wrap."""
         return ()
 
+    def keyword_with_scale(self, module: nn.Module) -> str | None:
+        """That of a dict whose entry "scale" multiplies the adapters' scales for the length of a call."""
+        return None
+
     def prepare(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
         """Do the one-off work on `module` that this call would begin with."""
 

@@ -30,6 +30,8 @@ class Recording:
     result: Result
     written_inputs: list[int]
     conditions: list[Condition]  # on what the graph takes. It stands for a call only if all hold.
+    scales: Tensor | None = None  # its last weight, if the module has scales
+    is_pinned: bool = False  # whether it holds for no other values of those
 
 
 def record(function: Callable[..., Any], weights: Sequence[Tensor], inputs: Sequence[Tensor]) -> Recording:

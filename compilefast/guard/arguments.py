@@ -1,6 +1,7 @@
 """Take a call's arguments apart: its tensors, and a key for everything else that a recording bakes in."""
 
 from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from compilefast.graph.nodes import Spec
 from compilefast.guard.modes import switches
 from compilefast.guard.values import key_of
 from compilefast.runtime.call import DICTS, Call, Signature, is_sequence
+from compilefast.runtime.scales import is_number
 from compilefast.runtime.weights import is_plain_tensor
 from compilefast.torch_internals import settle_attention_order
 
@@ -41,6 +43,25 @@ def describe_call(
         settle_attention_order(tensors[0].device)  # or the first call would seem to change a switch
     return Call(
         (args, kwargs), tensors, held, awaited, Signature(len(args), tuple(described), switches()), position
+    )
+
+
+def without_scale(call: Call, keyword: str | None) -> Call:
+    """The same call, with the entry "scale" of that argument as its own `scale`."""
+    args, kwargs = call.arguments
+    if keyword is None or type(kwargs.get(keyword)) is not dict:
+        return call
+    rest = dict(kwargs[keyword])
+    scale = rest.pop("scale", 1.0)
+    if not is_number(scale) or scale == 0:  # Zero cannot be undone, and so resets the adapters.
+        return call
+    described = dict(call.signature.arguments) | {keyword: _describe(rest or None, [], keyword)}
+    return replace(
+        call,
+        arguments=(args, kwargs | {keyword: rest or None}),
+        signature=call.signature._replace(arguments=tuple(described.items())),
+        scale=scale,
+        as_given=call.signature,
     )
 
 

@@ -15,6 +15,7 @@ from types import MappingProxyType
 from typing import Any
 
 from compilefast.guard import interpreter, plain
+from compilefast.runtime.scales import rounded
 
 _BORDER = (object(),)  # shows an item that moves from one holder to the next
 # Listing and releasing each touch every item, so a batch has to stay in the cache.
@@ -24,11 +25,6 @@ _HOLDERS_PER_BATCH = 256
 @functools.cache
 def _shortcuts() -> Any:
     return interpreter if interpreter.is_known() else plain
-
-
-def rounded(number: float) -> str:
-    """diffusers undoes a call's LoRA scale by dividing, which leaves noise in the last digits."""
-    return f"{number:.12e}"
 
 
 class Identities:

@@ -13,11 +13,22 @@ from compilefast.guard.trust import custom_code, is_trusted, is_trusted_builtin
 from compilefast.torch_internals import forward_hooks, is_torch_compiled
 
 
+@dataclass(frozen=True)
+class View:
+    """As much of a layer as its `forward` reads, in place of all its attributes."""
+
+    parts: dict[str, Any]  # some are a `Scale`
+    holders: list[Any] = field(default_factory=list)  # what the parts were chosen by, or taken from
+    inner_tables: list[tuple[Any, Any]] = field(default_factory=list)  # as `Scales` takes them
+    low_rank: dict[nn.Module, int] = field(default_factory=dict)  # with the rank's dimension in its weight
+
+
 class Library:
     """What has to be known of the library that a model comes from. The defaults know nothing."""
 
     bookkeeping: tuple[str, ...] = ()  # attributes of its layers that no `forward` reads
     wrapping: tuple[str, ...] = ()  # and those in which it keeps its wrappers around one
+    adapter_records: tuple[str, ...] = ()  # and those in which a model lists its adapters
 
     def why_wrapped(self, layer: nn.Module) -> str | None:
         """What it has put around this layer's `forward`, in the user's terms."""
@@ -35,6 +46,14 @@ class Library:
         """Whether the layer fetches, casts or unpacks its weights at each call, and does nothing else."""
         return False
 
+    def view_of(self, layer: nn.Module, parts: dict[str, Any]) -> View | None:
+        """For an adapter's layer that it knows well. `parts` are its attributes."""
+        return None
+
+    def follows_call_scale(self, layer: nn.Module) -> bool:
+        """Whether a scale that its model is called with changes the layer."""
+        return False
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -43,6 +62,12 @@ class Rules:
     allows_holes: bool = False
     # A library's hook may leave its findings with a caller, so that has to be in the recording too.
     allows_hooks: bool = True
+    allows_views: bool = False
+
+    @property
+    def takes_views(self) -> bool:
+        """Vouched code may read what the library's own does not."""
+        return self.allows_views and not self.trusted
 
     def is_hole(self, layer: nn.Module) -> bool:
         return self.allows_holes and self.library.holds_own_weights(layer) and not forward_hooks(layer)

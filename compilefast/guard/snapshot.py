@@ -16,6 +16,7 @@ from compilefast.guard.references import Identities, References
 from compilefast.guard.rules import Rules
 from compilefast.guard.values import Held, key_of
 from compilefast.guard.walk import Walk, ignored_on, own_names_of
+from compilefast.runtime.scales import Scales
 from compilefast.runtime.weights import Weights
 from compilefast.torch_internals import MODULE_CONTENTS, MODULE_HOOKS
 
@@ -28,10 +29,16 @@ class Snapshot:
         self.vouched = walk.vouched
         self.rows, self.tensor_rows = walk.rows, walk.tensor_rows
         self.has_custom_code = walk.has_custom_code
-        # Equal for two states that record the same graph, whatever their weights' values.
+        # Equal for two states that record the same graph, whatever their weights' values, scales and ranks.
         digest = hashlib.blake2b(repr([(row.names, row.values) for row in walk.rows]).encode()).digest()
         self.structure = Structure(digest, Held(*walk.held))
-        self.weights = Weights(walk.tensors, walk.holes)
+        self.weights = Weights(
+            walk.tensors, walk.holes, Scales(walk.scales, walk.inner_tables), walk.low_rank
+        )
+        # Whether a call's own scale does no more than multiply those.
+        self.knows_call_scale = self.weights.scales.follow_call and not (
+            walk.hides_call_scale or walk.has_custom_code
+        )
         self.classes = frozenset(walk.classes)
         # The root has to stay free to die, so it is asked at each check.
         self._references = References(walk.holders)
@@ -50,7 +57,7 @@ class Snapshot:
         if self.weights.are_in_place():
             return self
         moved = copy.copy(self)
-        moved.weights = Weights(self.weights.tensors, self.weights.layers)
+        moved.weights = self.weights.where_they_are_now()
         return moved if moved.weights.devices == self.weights.devices else None
 
     def has_same_objects(self, module: nn.Module) -> bool:
@@ -58,6 +65,7 @@ class Snapshot:
             self._references.are_unchanged()
             and self._root.are_still(self._contents_of(module))
             and list(map(key_of, self._arrays)) == self._array_keys
+            and self.weights.scales.read() is not None
         )
 
     def no_hook_was_added(self) -> bool:

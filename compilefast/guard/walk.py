@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from compilefast.guard.references import rounded
-from compilefast.guard.rules import Rules, is_custom
+from compilefast.guard.rules import Rules, View, is_custom
 from compilefast.guard.trust import is_foreign_extension
 from compilefast.guard.values import ARRAYS, key_of
 from compilefast.guard.vouched import Binding, globals_named_by, own_functions, vouched_code
+from compilefast.runtime.scales import Scale, rounded
 from compilefast.runtime.weights import is_plain_tensor
 from compilefast.torch_internals import (
     CALL_SLOT,
@@ -28,6 +28,7 @@ OWN_ATTRIBUTE = "_compilefast"  # the prefix of what this package keeps on a mod
 _hooks_of = operator.itemgetter(*MODULE_HOOKS)
 _EXACT_VALUES = frozenset((type(None), bool, int, str))
 _NEVER_READ = (types.ModuleType, types.BuiltinFunctionType, logging.Logger)
+_WIDTHS = ("in_features", "out_features", "in_channels", "out_channels")  # a layer goes by its weight's
 
 
 class Row(NamedTuple):
@@ -75,6 +76,12 @@ class Walk:
         self.vouched = vouched_code(rules.trusted)
         self.has_custom_code = False  # a hint only: what counts is what a call runs
         self.refusal: str | None = None
+        self.scales: list[Scale] = []
+        self.inner_tables: list[tuple[Any, Any]] = []
+        self.low_rank: list[int] = []  # the tensors whose rank no row tells
+        self.hides_call_scale = False  # whether that would change more than `scales`
+        self._scale_numbers: dict[tuple[int, Any], int] = {}
+        self._rank_dims: dict[int, int] = {}  # of those tensors and their layers, by address
         self._rules = rules
         self._numbers = {id(root): (0,)}
         self._queue: list[tuple[Any, int, Any]] = [(root, 0, "")]
@@ -96,10 +103,13 @@ class Walk:
             path.append(self.rows[path[-1]].parent)
         self.holders = [holder for row in path for holder in self.holders[starts[row] : starts[row + 1]]]
         self.tensors, self.tensor_rows, self.holes, self.arrays, self.hooks = [], [], [], [], []
+        self.scales, self.inner_tables, self.low_rank = [], [], []
 
     def _describe(self, value: Any, name: Any) -> Any:
         if type(value) in _EXACT_VALUES:
             return value
+        if type(value) is Scale:
+            return self._describe_scale(value)
         if isinstance(value, float):
             return float.__name__, rounded(value)
         if number := self._numbers.get(id(value)):
@@ -111,6 +121,12 @@ class Walk:
         number = self._numbers[id(value)] = (len(self._queue),)
         self._queue.append((value, len(self.rows), name))
         return number
+
+    def _describe_scale(self, scale: Scale) -> Any:
+        number = self._scale_numbers.setdefault((id(scale.table), scale.key), len(self.scales))
+        if number == len(self.scales):
+            self.scales.append(scale)
+        return "a scale", number, scale.is_switch and bool(scale.table[scale.key] == 0)
 
     def _open(self, value: Any) -> tuple[tuple[Any, ...], Iterable[Any]]:
         """The names and values of its parts."""
@@ -134,6 +150,7 @@ class Walk:
             return (entries,), (attributes[entries],)
         if not is_root and rules.is_hole(module):
             self.holes.append(module)
+            self.hides_call_scale |= any(map(rules.library.follows_call_scale, module.modules()))
             forms = [(tuple(weight.shape), weight.dtype) for weight in module.parameters()]
             return ("identity of its class", "its weights' forms"), (self._hold(type(module)), repr(forms))
         self.classes.add(type(module))
@@ -145,13 +162,25 @@ class Walk:
             return (), ()
         self.hooks += tables
         self.holders += (attributes[name] for name in MODULE_CONTENTS if not attributes[name])
-        own_names = own_names_of(tuple(attributes), ignored_on(rules, is_root))
+        ignored = ignored_on(rules, is_root) + (_WIDTHS if id(module) in self._rank_dims else ())
+        own_names = own_names_of(tuple(attributes), ignored)
         names = ("__class__", *own_names, *filter(attributes.get, MODULE_CONTENTS))
         values = [type(module), *map(attributes.__getitem__, names[1:])]
+        takes_view = rules.takes_views and not is_root and not any(tables) and "forward" not in attributes
+        if takes_view and (view := rules.library.view_of(module, dict(zip(names, values, strict=True)))):
+            return self._open_view(view)
+        self.hides_call_scale |= rules.library.follows_call_scale(module)
         if not any(tables):
             return names, values
         # Without their keys, which are serial numbers.
         return (*names, "hooks"), [*values, tuple(tuple(table.values()) for table in tables)]
+
+    def _open_view(self, view: View) -> tuple[tuple[Any, ...], Iterable[Any]]:
+        self.holders += view.holders
+        self.inner_tables += view.inner_tables
+        for layer, dim in view.low_rank.items():
+            self._rank_dims[id(layer)] = self._rank_dims[id(layer.weight)] = dim
+        return tuple(view.parts), view.parts.values()
 
     def _open_tensor(self, tensor: Tensor) -> tuple[tuple[Any, ...], Iterable[Any]]:
         if not is_plain_tensor(tensor):
@@ -159,7 +188,11 @@ class Walk:
             return (), ()
         self.tensors.append(tensor)
         self.tensor_rows.append(len(self.rows))
-        form = f"{tuple(tensor.shape)} {tensor.stride()} {tensor.dtype} {tensor.device}"
+        sizes, strides = list(tensor.shape), tensor.stride()
+        if id(tensor) in self._rank_dims:
+            self.low_rank.append(len(self.tensors) - 1)
+            sizes[self._rank_dims[id(tensor)]], strides = -1, ()
+        form = f"{sizes} {strides} {tensor.dtype} {tensor.device}"
         return ("__class__", "its shape, strides, dtype or device"), (type(tensor), form)
 
     def _parts_of(self, value: Any) -> dict[Any, Any]:
@@ -243,7 +276,8 @@ class Walk:
 
 def ignored_on(rules: Rules, is_root: bool) -> tuple[str, ...]:
     library = rules.library
-    return (*library.bookkeeping, *library.wrapping, "forward") if is_root else library.bookkeeping
+    unread = library.bookkeeping + (library.adapter_records if rules.takes_views else ())
+    return (*unread, *library.wrapping, "forward") if is_root else unread
 
 
 @functools.lru_cache(maxsize=1024)

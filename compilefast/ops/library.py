@@ -57,6 +57,11 @@ def up_projection(
     return rows.addmm_(_rows(reduced), up.t(), beta=int(earlier is not None), alpha=scale).view(shape)
 
 
+def scaled_weight(weight: Tensor, scale: Tensor) -> Tensor:
+    """Rounded once: a scale without dimensions would first be rounded to the weight's dtype."""
+    return torch.mul(weight, scale.view(1), out=torch.empty_like(weight))
+
+
 def merged_weight(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     """weight + scale * up @ down, for a linear layer or a convolution, with the inputs' dimension last."""
     weight, down = weight.movedim(1, -1), down.movedim(1, -1)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from compilefast.engines.role import Role
-from compilefast.pipelines import hooks
+from compilefast.pipelines import adapters, hooks
 from compilefast.pipelines.components import Part, diffusers_classes, is_diffusers_own, is_pipeline
 
 # One VAE pass covers at most this many pixels, or one image. That fills a GPU, and keeps a large
@@ -32,11 +32,17 @@ class LibraryRole(Role):
     # A pipeline leaves an empty registry of hooks after its first image. One with hooks is seen below.
     bookkeeping = ("_diffusers_hook",)
     wrapping = ("_hf_hook", "_old_forward")
+    adapter_records = ("peft_config",)
+    view_of = staticmethod(adapters.view_of)
+    follows_call_scale = staticmethod(adapters.follows_call_scale)
     is_pipeline = staticmethod(is_pipeline)
     why_wrapped = staticmethod(hooks.why_wrapped)
     moves_weights = staticmethod(hooks.moves_weights)
     places_of_forward = staticmethod(hooks.places_of_forward)
     holds_own_weights = staticmethod(hooks.holds_own_weights)
+
+    def keyword_with_scale(self, module: nn.Module) -> str | None:
+        return adapters.keyword_with_scale(type(module).forward)
 
     def timesteps_of(self, pipeline: Any) -> Any:
         return getattr(vars(pipeline).get("scheduler"), "timesteps", None)

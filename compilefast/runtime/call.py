@@ -27,6 +27,8 @@ class Call:
     late: list[int]  # and which come from a model that may still be running
     signature: Signature
     timestep: int | None = None  # which one that is, if it is a tensor
+    scale: float = 1.0  # for the module's adapters, if it has been taken out of the arguments
+    as_given: Signature | None = None  # with that scale
 
     def on(self, tensors: Sequence[Tensor]) -> "Call":
         """The same call on other tensors, in containers of its own."""

@@ -53,9 +53,9 @@ class Branch:
         self.weights.forget(owner)
         self.conditioning = Marks()
 
-    def mark_weights(self, owner: Hashable, weights: Weights) -> tuple[object, bool]:
+    def mark_weights(self, owner: Hashable, weights: Weights, scales: bytes) -> tuple[object, bool]:
         versions = weights.versions()
-        return self.weights.of(owner, None if versions is None else (weakref.ref(weights), versions))
+        return self.weights.of(owner, None if versions is None else (weakref.ref(weights), versions, scales))
 
     def mark_conditioning(self, call: Call) -> dict[int, object]:
         return {

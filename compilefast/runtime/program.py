@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from compilefast.options import Options
 from compilefast.passes import FP8_PASSES, LOOP_PASSES, run_passes
 from compilefast.passes.batch_modulation import batch_modulation
 from compilefast.passes.step_cache import mark_deep_features
+from compilefast.runtime.binding import Binding
 from compilefast.runtime.buffers import allocate
 from compilefast.runtime.memory import budget_by_rule
 
@@ -46,6 +47,7 @@ class Program:
     device: torch.device | None  # the GPU that it uses, if any
     why_no_kernels: str | None
     is_short: bool  # whether its launches may well outlast its kernels
+    binding: Binding = field(default_factory=Binding)
 
 
 def build_program(

@@ -2,15 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-
-from torch import Tensor
+from itertools import chain
 
 from compilefast.errors import Unsupported
+from compilefast.runtime.call import Call
 from compilefast.runtime.program import Program
+from compilefast.runtime.weights import Weights
 
 
 class Programs:
-    """One key may have several programs, each for other answers to what its call reads on the host."""
+    """One key may have several programs, for other adapters, or other answers to reads on the host."""
 
     def __init__(self, most: int) -> None:
         self.most = most
@@ -24,10 +25,11 @@ class Programs:
     def __contains__(self, program: Program) -> bool:
         return program in self._programs
 
-    def find(self, key: Hashable, weights: list[Tensor], inputs: list[Tensor]) -> Program | None:
+    def find(self, key: Hashable, weights: Weights, call: Call) -> Program | None:
         """The program for this call. It raises if there will be none."""
-        for program in reversed(self._by_key.get(key, ())):
-            if all(holds([*weights, *inputs, *program.constants]) for holds in program.conditions):
+        for program in self._fitting(key, weights, call):
+            given = program.binding.after(weights), call.tensors, program.constants
+            if all(holds(list(chain(*given))) for holds in program.conditions):
                 self._programs.move_to_end(program)
                 return program
         if key in self._refusals:
@@ -35,12 +37,15 @@ class Programs:
             raise kind(reason)
         return None
 
-    def find_unconditional(self, key: Hashable) -> Program | None:
-        programs = self._by_key.get(key)
-        if not programs or programs[0].conditions:
+    def find_unconditional(self, key: Hashable, weights: Weights, call: Call) -> Program | None:
+        program = next(self._fitting(key, weights, call), None)
+        if program is None or program.conditions:
             return None
-        self._programs.move_to_end(programs[0])
-        return programs[0]
+        self._programs.move_to_end(program)
+        return program
+
+    def _fitting(self, key: Hashable, weights: Weights, call: Call) -> Iterator[Program]:
+        return (each for each in reversed(self._by_key.get(key, ())) if each.binding.fits(weights, call))
 
     def add(self, key: Hashable, program: Program) -> None:
         self._programs[program] = key

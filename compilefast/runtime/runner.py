@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from compilefast.locks import ProcessLock
 from compilefast.ops.dispatch import hopper_kernels
 from compilefast.options import Options
 from compilefast.runtime import memory
+from compilefast.runtime.binding import binding_of
 from compilefast.runtime.buffers import Buffers
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import caller_is_capturing
@@ -65,7 +67,7 @@ class Runner:
         memory.tenants.add(self)
 
     def find(self, key: Hashable, weights: Weights, call: Call) -> Program | None:
-        return self.programs.find(key, weights.tensors, call.tensors)
+        return self.programs.find(key, weights, call)
 
     def add(
         self, key: Hashable, recording: Recording, weights: Weights, call: Call, occasion: Occasion
@@ -75,7 +77,7 @@ class Runner:
         with _plain_mode(None, self._options):
             program = build_program(
                 recording,
-                weights.tensors,
+                weights.tensors if recording.scales is None else [*weights.tensors, recording.scales],
                 call.tensors,
                 call.conditioning,
                 self._options,
@@ -86,6 +88,7 @@ class Runner:
                 timestep=call.timestep,
                 rewrite=occasion.rewrite,
             )
+        program = replace(program, binding=binding_of(recording, weights, call))
         self.programs.add(key, program)
         self._executions.drop(lambda key: key.program not in self.programs)
         self._counters.count_compile(program.rewrites, program.stages.step_ops)
@@ -129,7 +132,7 @@ class Runner:
                     stack.enter_context(garbage_collection_paused())
                     execution = self._start(program, weights, call, occasion)
                 values = self._execute(execution, weights, call, occasion)
-                given = (*call.tensors, *program.constants, *weights.tensors)
+                given = (*call.tensors, *program.constants, *program.binding.after(weights))
                 outputs = own(
                     values, lasting=None if execution.graphs else [*execution.own_tensors(), *given]
                 )
@@ -191,9 +194,11 @@ class Runner:
     ) -> list[Tensor]:
         if execution.program.device:
             self._wait_for_last_stream()
-        mark, self.reused_weights = occasion.branch.mark_weights(occasion.owner, weights)
-        idle_since, self._idle_since = self._idle_since, None
-        return execution.run(weights.tensors, call, occasion, mark, idle_since)
+        binding = execution.program.binding
+        scales, were_written = binding.load(weights, call)
+        mark, self.reused_weights = occasion.branch.mark_weights(occasion.owner, weights, scales)
+        idle_since, self._idle_since = None if were_written else self._idle_since, None
+        return execution.run(binding.after(weights), call, occasion, mark, idle_since)
 
     def _capture(self, execution: Execution, weights: Weights, call: Call) -> None:
         device: Any = execution.program.device
@@ -206,7 +211,12 @@ class Runner:
             try:
                 if (device, priority) not in self._capture_streams:
                     self._capture_streams[device, priority] = OwnStream(device, priority)
-                execution.capture(weights.tensors, call, self._capture_streams[device, priority], sibling)
+                execution.capture(
+                    execution.program.binding.after(weights),
+                    call,
+                    self._capture_streams[device, priority],
+                    sibling,
+                )
             except Exception as error:
                 execution.wants_capture = isinstance(error, torch.OutOfMemoryError) or not is_ours(error)
                 if not is_ours(error) or (
@@ -233,7 +243,7 @@ def _run_in_callers_graph(program: Program, weights: Weights, call: Call) -> lis
     _read_by_callers_graphs.update((id(constant), constant) for constant in program.constants)
     alone = Occasion()
     execution = Execution(program, call, alone, Buffers(), use_graphs=False)
-    return execution.run(weights.tensors, call, alone, weights_mark=object())
+    return execution.run(program.binding.for_callers_graph(weights, call), call, alone, weights_mark=object())
 
 
 @contextmanager

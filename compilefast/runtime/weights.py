@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compilefast.runtime.scales import Scales
 from compilefast.torch_internals import version_of
 
 # All that a CUDA graph bakes in. While it holds, a replay reads the weights' present values.
@@ -24,15 +25,27 @@ def is_plain_tensor(tensor: Tensor) -> bool:
 
 
 class Weights:
-    def __init__(self, tensors: list[Tensor], layers: Sequence[nn.Module] = ()) -> None:
+    def __init__(
+        self,
+        tensors: list[Tensor],
+        layers: Sequence[nn.Module] = (),
+        scales: Scales | None = None,
+        low_rank: Sequence[int] = (),
+    ) -> None:
         self.tensors = tensors
         self.layers = layers  # that hold their own, and are holes in a program
+        self.scales = scales or Scales()
+        self.low_rank = low_rank  # which of `tensors` are an adapter's factors
+        self.ranks = repr([(tensors[index].shape, tensors[index].stride()) for index in low_rank]).encode()
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._facts = {read: list(map(read, tensors)) for read in (*_PLACE, *_FORM)}
         self.devices = [tensor.device for tensor in tensors]
         self.pointers = self._facts[Tensor.data_ptr]
-        self.addresses = array.array("Q", self.pointers).tobytes()
+        self.addresses = array.array("Q", self.pointers).tobytes() + self.ranks
         self._versioned = not any(map(Tensor.is_inference, tensors))
+
+    def where_they_are_now(self) -> "Weights":
+        return Weights(self.tensors, self.layers, self.scales, self.low_rank)
 
     @functools.cached_property
     def forms(self) -> tuple[Any, ...]:

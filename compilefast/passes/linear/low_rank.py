@@ -18,7 +18,7 @@ from compilefast.graph.nodes import (
     stage,
 )
 from compilefast.ops.library import linear_into, up_projection
-from compilefast.passes.linear.matchers import addends, as_low_rank
+from compilefast.passes.linear.matchers import addends, as_low_rank, up_weight
 
 
 def fuse_low_rank(graph: Graph) -> int:
@@ -37,6 +37,6 @@ def _fuse(total: Node, base: Node, update: Node) -> bool:
     if arguments(adapter.down)[0] is not x:
         return False
     bias, earlier = (None, added) if has_adapter else (added, None)
-    term = emit(total, up_projection, adapter.down, arguments(adapter.up)[1], adapter.scale, bias, earlier)
+    term = emit(total, up_projection, adapter.down, *up_weight(total, adapter), bias, earlier)
     replace(total, emit(total, linear_into, x, weight, term))
     return True

@@ -7,14 +7,17 @@ from torch.fx import Node
 from compilefast.graph.nodes import (
     arguments,
     aten,
+    emit,
     is_call,
     is_only_use,
     is_plain_linear,
+    is_static,
     same_dtype,
     shape,
     spec,
     stage,
 )
+from compilefast.ops.library import scaled_weight
 
 
 class Terms(NamedTuple):
@@ -28,7 +31,7 @@ class LowRank(NamedTuple):
 
     down: Node
     up: Node
-    scale: float
+    scale: float | Node
 
 
 def addends(node: Any) -> list[tuple[Node, Node]]:
@@ -86,12 +89,28 @@ def take_bias(node: Node) -> tuple[Node, Node | None]:
 
 def as_low_rank(update: Node, layer: Any) -> LowRank | None:
     """The parts of `update`, if they are two calls to `layer` that nothing else reads."""
-    scale = 1.0
-    if is_only_use(update, aten.mul.Tensor) and isinstance(update.args[1], int | float):
+    scale: float | Node = 1.0
+    if is_only_use(update, aten.mul.Tensor) and is_lasting_number(update.args[1]):
         update, scale = arguments(update)
     if not is_only_use(update, layer) or not is_only_use(down := arguments(update)[0], layer):
         return None
     return LowRank(down, update, scale) if arguments(down)[2] is arguments(update)[2] is None else None
+
+
+def is_lasting_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (
+        isinstance(value, Node) and not shape(value) and is_static(value)
+    )
+
+
+def up_weight(before: Node, adapter: LowRank) -> tuple[Node, float]:
+    """The adapter's second factor and its scale. A scale that is a tensor goes into the factor."""
+    up = arguments(adapter.up)[1]
+    if not isinstance(adapter.scale, Node):
+        return up, adapter.scale
+    scaled = emit(before, scaled_weight, up, adapter.scale)
+    scaled.meta["spec"] = spec(up)
+    return scaled, 1.0
 
 
 def is_tanh_gelu(node: Any) -> bool:

@@ -20,7 +20,7 @@ from compilefast.graph.nodes import (
     shape,
 )
 from compilefast.ops.library import merged_weight
-from compilefast.passes.linear.matchers import LowRank, addends, as_low_rank
+from compilefast.passes.linear.matchers import LowRank, addends, as_low_rank, up_weight
 
 _POINTWISE_CONV = [[1, 1], [0, 0], [1, 1], 1]  # stride, padding, dilation, groups
 
@@ -68,7 +68,9 @@ def _merge(total: Node, base: Node, adapter: LowRank) -> bool:
     if not can_afford(weight):
         return False
     outputs, inputs, *kernel = shape(weight)
-    merged = emit(total, merged_weight, weight, down, up, adapter.scale, shape=(outputs, *kernel, inputs))
+    merged = emit(
+        total, merged_weight, weight, down, *up_weight(total, adapter), shape=(outputs, *kernel, inputs)
+    )
     if kernel:
         merged = permuted(total, merged, [0, 3, 1, 2])
     replace(total, emit(total, base.target, x, merged, bias, *geometry))  # type: ignore[arg-type]
