@@ -135,7 +135,7 @@ class Component:
         require_plain_inference(module.parameters() if refusal else ())
         if refusal:
             raise Obstructed(refusal)
-        if tensors := self._numbers.as_tensors(named):
+        if tensors := self._numbers.as_tensors(named, named.get(self._names[0]) if self._names else None):
             args = tuple(tensors.get(name, value) for name, value in zip(self._names, args, strict=False))
             kwargs = {name: tensors.get(name, value) for name, value in kwargs.items()}
         call = describe_call(

@@ -1,12 +1,13 @@
 """Python numbers as tensors, for arguments that would otherwise cost a compile for each value."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from compilefast.engines.role import Role
+from compilefast.engines.role import Number, Role
 from compilefast.runtime.capture import caller_is_capturing
 
 
@@ -15,26 +16,39 @@ class Numbers:
 
     def __init__(self, role: Role) -> None:
         self._role = role
-        self._latest: dict[str, tuple[Any, Tensor]] = {}
+        self._latest: dict[Hashable, tuple[Any, Tensor]] = {}
 
-    def as_tensors(self, named: dict[str, Any]) -> dict[str, Tensor]:
-        sample = named.get("sample")
-        if not isinstance(sample, Tensor):
+    def as_tensors(self, named: dict[str, Any], first: Any) -> dict[str, Any]:
+        """They go where the `first` argument is, or its first item."""
+        sample = first[0] if type(first) is list and first else first
+        if not isinstance(sample, Tensor) or not sample.is_floating_point():
             return {}
-        replacements = {}
-        for name, kinds in self._role.numbers:
-            value, dtype = named.get(name), None
-            if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not sample.is_cpu:
-                dtype, value = value.dtype, value.item()
-            elif isinstance(value, kinds) or (name != self._role.timestep and isinstance(value, np.number)):
-                value = value.item() if isinstance(value, np.number) else value
-                dtype = torch.float64 if isinstance(value, float) else torch.int64
-            if dtype is not None:
-                dtype = dtype if name == self._role.timestep else sample.dtype
-                replacements[name] = self._tensor(name, value, dtype, sample.device)
+        replacements: dict[str, Any] = {}
+        for number in self._role.numbers:
+            value, others = named.get(number.name), named.get(number.one_for_each or "")
+            if isinstance(value, float) and type(others) is list:
+                value = [value] * len(others)
+            if type(value) is list and number.one_for_each:
+                tensors = [self._convert(number, item, sample, index) for index, item in enumerate(value)]
+                replacements |= {number.name: tensors} if all(each is not None for each in tensors) else {}
+            elif not number.one_for_each and (tensor := self._convert(number, value, sample)) is not None:
+                replacements[number.name] = tensor
         return replacements
 
-    def _tensor(self, name: str, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _convert(self, number: Number, value: Any, sample: Tensor, index: int = 0) -> Tensor | None:
+        is_timestep = number.name == self._role.timestep
+        if isinstance(value, Tensor) and value.ndim == 0 and value.is_cpu and not sample.is_cpu:
+            dtype, value = value.dtype, value.item()
+        elif isinstance(value, number.kinds) or (not is_timestep and isinstance(value, np.number)):
+            value = value.item() if isinstance(value, np.number) else value
+            dtype = torch.float64 if isinstance(value, float) else torch.int64
+        else:
+            return None
+        return self._tensor(
+            (number.name, index), value, dtype if is_timestep else sample.dtype, sample.device
+        )
+
+    def _tensor(self, name: Hashable, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         if caller_is_capturing():  # a kept one would be filled only by the caller's replays
             return torch.full((), value, dtype=dtype, device=device)
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import FrameType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +26,19 @@ class Moves(Enum):
         return self in (Moves.EACH_CALL, Moves.REPLACED_EACH_CALL)
 
 
+class Number(NamedTuple):
+    """An argument that changes from call to call, and that `forward` takes as a tensor just as well."""
+
+    name: str
+    kinds: tuple[type, ...] = (int, float)
+    one_for_each: str | None = None  # If it has to be a list then, the argument that is as long.
+
+
 @dataclass(frozen=True)
 class Role(Library):
     timestep: str | None = None  # the argument that a denoising loop walks along
     conditioning: frozenset[str] = frozenset()  # those that may well stay the same over one
-    # Numbers that change from call to call, and that `forward` takes as tensors just as well.
-    numbers: tuple[tuple[str, tuple[type, ...]], ...] = ()
+    numbers: tuple[Number, ...] = ()
     late: frozenset[str] = frozenset()  # what a ControlNet delivers
     feeds_unet: bool = False
     is_unet: bool = False

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compilefast.engines.role import Role
+from compilefast.engines.role import Number, Role
 from compilefast.pipelines import adapters, hooks
 from compilefast.pipelines.components import Part, diffusers_classes, is_diffusers_own, is_pipeline
 
@@ -111,10 +111,10 @@ def _is_plain_attention(layer: Any) -> bool:
 _TIMESTEPS = ("timestep", "timesteps", "timestep_ratio", "t")
 _RESIDUALS = frozenset(("down_block_additional_residuals", "mid_block_additional_residual"))
 _FROM_CONTROLNET = re.compile("residual|_samples$|block_controlnet")
-_NUMBERS = {
-    "UNet2DConditionModel": (("timestep", (int, float)),),
-    "UNet2DModel": (("timestep", (int,)),),  # it truncates a float
-    "ControlNetModel": (("timestep", (int, float)), ("conditioning_scale", (int, float))),
+_TIMESTEP_KINDS = {
+    "UNet2DConditionModel": (int, float),
+    "UNet2DModel": (int,),  # it truncates a float
+    "ControlNetModel": (int, float),
 }
 
 
@@ -135,9 +135,17 @@ def role_of(part: Part, came_with_pipeline: bool = False) -> LibraryRole:
         conditioning=frozenset(
             name for name in others if name != timestep and not _FROM_CONTROLNET.search(name)
         ),
-        numbers=next((_NUMBERS[name] for name in classes if name in _NUMBERS), ()),
+        numbers=tuple(_numbers(classes, others)),
         late=_RESIDUALS,
         feeds_unet="ControlNetModel" in classes,
         is_unet=any("UNet" in name and not name.endswith("Mixin") for name in classes),
         came_with_pipeline=came_with_pipeline,
     )
+
+
+def _numbers(classes: list[str], arguments: list[str]) -> Iterator[Number]:
+    if kinds := next((_TIMESTEP_KINDS[name] for name in classes if name in _TIMESTEP_KINDS), None):
+        yield Number("timestep", kinds)
+    if "conditioning_scale" in arguments:  # every ControlNet only multiplies by it
+        is_union = "ControlNetUnionModel" in classes
+        yield Number("conditioning_scale", one_for_each="controlnet_cond" if is_union else None)

@@ -7,15 +7,15 @@ from tests.pipelines.twins import VISIBLE, distance, tiny
 ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 
 
-def adapter(model, seed, targets=ATTENTION, component="unet", dora=False):
+def adapter(model, seed, targets=ATTENTION, component="unet", dora=False, rank=4):
     """A LoRA file's content, with nonzero B matrices."""
     generator = torch.Generator().manual_seed(seed)
     weights = {}
     for name, layer in getattr(tiny(model), component).named_modules():
         if name.endswith(targets) and isinstance(layer, nn.Linear | nn.Conv2d):
             outputs, *inputs = layer.weight.shape
-            down = torch.randn(4, *inputs, generator=generator)
-            up = torch.randn(outputs, 4, *[1] * (len(inputs) - 1), generator=generator)
+            down = torch.randn(rank, *inputs, generator=generator)
+            up = torch.randn(outputs, rank, *[1] * (len(inputs) - 1), generator=generator)
             weights[f"{component}.{name}.lora_A.weight"] = down / down[0].numel() ** 0.5
             weights[f"{component}.{name}.lora_B.weight"] = up * 0.2
             if dora:

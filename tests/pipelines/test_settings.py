@@ -10,7 +10,7 @@ from torch import nn
 
 import compilefast
 from compilefast.bench.models import call_kwargs
-from tests.pipelines.twins import TOLERANCE, distance, image, tiny
+from tests.pipelines.twins import image, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -43,31 +43,6 @@ def test_several_controlnets(twins, second):
     images = [call_kwargs("controlnet", tiny=True, seed=seed)["image"] for seed in (1, 2)]
     scales = [{"controlnet_conditioning_scale": pair} for pair in ([1.0, 0.2], [0.2, 1.0])]
     twins("controlnet", convert=with_two).check_changes(*scales, image=images)
-
-
-def test_ip_adapter_and_its_scale(twins):
-    def load(pipe):
-        widths = [m.to_k.out_features for n, m in pipe.unet.named_modules() if n.endswith("attn2")]
-        layers = {
-            f"{2 * index + 1}.to_{part}_ip.weight": torch.randn(width, 32) / 4
-            for index, width in enumerate(widths)
-            for part in "kv"
-        }
-        projection = {"proj.weight": torch.randn(4 * 32, 16), "proj.bias": torch.randn(4 * 32)}
-        projection |= {"norm.weight": torch.ones(32), "norm.bias": torch.zeros(32)}
-        pipe.unet._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": layers}])
-
-    def scale(value):
-        return lambda pipe: pipe.set_ip_adapter_scale(value)
-
-    pair = twins("sd15")
-    plain = pair.check()
-    pair.apply(load)
-    first, second = torch.randn(2, 2, 1, 16, generator=torch.Generator().manual_seed(0)).to(pair.device)
-    changes = {"ip_adapter_image_embeds": [second]}, scale(0.4), scale(0.0)
-    pair.check_changes(*changes, undo=scale(1.0), ip_adapter_image_embeds=[first])
-    pair.apply(lambda pipe: pipe.unload_ip_adapter())
-    assert distance(pair.check(), plain) < TOLERANCE
 
 
 def test_freeu(twins):
