@@ -27,8 +27,8 @@ __all__ = ["OpOverload", "tree_flatten", "tree_map_only", "tree_unflatten"]
 # libraries take a module that has it for one of `torch.compile`'s.
 CALL_SLOT = "_call_impl"
 # The dictionaries of a module that decide what a forward pass computes.
-CHILDREN = "_modules"
-MODULE_CONTENTS = ("_parameters", "_buffers", CHILDREN)
+PARAMETERS, CHILDREN = "_parameters", "_modules"
+MODULE_CONTENTS = (PARAMETERS, "_buffers", CHILDREN)
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")

@@ -10,7 +10,7 @@ import gc
 import operator
 from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import chain, compress
+from itertools import chain, compress, count, starmap
 from types import MappingProxyType
 from typing import Any
 
@@ -20,6 +20,8 @@ from compilefast.runtime.scales import rounded
 _BORDER = (object(),)  # shows an item that moves from one holder to the next
 # Listing and releasing each touch every item, so a batch has to stay in the cache.
 _HOLDERS_PER_BATCH = 256
+
+Adopted = dict[tuple[int, int], list[list[str]]]  # by place: the list that is there now, and a copy
 
 
 @functools.cache
@@ -34,19 +36,28 @@ class Identities:
         self._items = tuple(items)  # kept, so that no other object can take their addresses
         self._addresses = _shortcuts().Addresses(self._items).value
 
-    def are_still(self, items: Iterable[Any]) -> bool:
-        """Whether these are the very same objects. A float may have given way to an equal one."""
+    def are_still(self, items: Iterable[Any], adopted: Adopted | None = None) -> bool:
+        """Whether these are the very same objects. A float may have given way to an equal one.
+
+        So may a list of names, as in choosing the same LoRAs again, if the caller goes on to watch it.
+        """
         now = Identities(items)
         if now._addresses == self._addresses:
             return True
         if len(now._items) != len(self._items):
             return False
-        pairs = zip(self._items, now._items, strict=True)
-        for old, new in compress(pairs, map(operator.is_not, self._items, now._items)):
-            if not (type(old) is type(new) is float and rounded(old) == rounded(new)):
+        for index in compress(count(), map(operator.is_not, self._items, now._items)):
+            old, new = self._items[index], now._items[index]
+            if adopted is not None and _are_names(old) and _are_names(new) and old == new:
+                adopted.setdefault((id(self), index), [old, list(old)])[0] = new
+            elif not (type(old) is type(new) is float and rounded(old) == rounded(new)):
                 return False
         self._items, self._addresses = now._items, now._addresses
         return True
+
+
+def _are_names(value: Any) -> bool:
+    return type(value) is list and set(map(type, value)) == {str}
 
 
 class References:
@@ -65,14 +76,15 @@ class References:
         self._writes = _shortcuts().DictWrites(dicts)
         self._checked_at = self._writes.stamp()
         self._dicts, self._others = _Contents(dicts), _Contents(others)
+        self._adopted: Adopted = {}
 
     def are_unchanged(self) -> bool:
         stamp = self._writes.stamp()
         if stamp != self._checked_at:
-            if not self._dicts.are_unchanged():
+            if not self._dicts.are_unchanged(self._adopted):
                 return False
             self._checked_at = stamp
-        return self._others.are_unchanged()
+        return self._others.are_unchanged(self._adopted) and all(starmap(operator.eq, self._adopted.values()))
 
 
 def _write_may_be_missed(holder: dict[Any, Any]) -> bool:
@@ -91,8 +103,8 @@ class _Contents:
         starts = range(0, len(filled), _HOLDERS_PER_BATCH)
         self._batches = [_Batch(filled[start : start + _HOLDERS_PER_BATCH]) for start in starts]
 
-    def are_unchanged(self) -> bool:
-        return not any(self._empty) and all(map(_Batch.is_unchanged, self._batches))
+    def are_unchanged(self, adopted: Adopted) -> bool:
+        return not any(self._empty) and all(batch.is_unchanged(adopted) for batch in self._batches)
 
 
 class _Batch:
@@ -102,8 +114,8 @@ class _Batch:
         self._dicts = [holder for holder in holders if isinstance(holder, dict)]
         self._contents = Identities(self._list())
 
-    def is_unchanged(self) -> bool:
-        return self._contents.are_still(self._list())
+    def is_unchanged(self, adopted: Adopted) -> bool:
+        return self._contents.are_still(self._list(), adopted)
 
     def _list(self) -> list[Any]:
         contents = gc.get_referents(*self._with_borders)

@@ -9,6 +9,7 @@ from compilefast.engines.interception import innermost_slot
 from compilefast.engines.role import Moves
 from compilefast.guard.rules import is_custom
 from compilefast.runtime.weights import is_plain_tensor
+from compilefast.torch_internals import PARAMETERS
 
 _QUANTISERS = ("bitsandbytes.", "torchao.", "optimum.quanto.", "diffusers.quantizers.")
 _HOOKS_ON_WEIGHTS = {"group_offloading", "layerwise_casting"}
@@ -52,7 +53,7 @@ def holds_own_weights(layer: nn.Module) -> bool:
     names = _diffusers_hooks(layer).keys()
     if next(layer.children(), None) is not None or not names <= _HOOKS_ON_WEIGHTS:
         return False
-    weights = list(layer.parameters())
+    weights = [weight for weight in vars(layer)[PARAMETERS].values() if weight is not None]
     if not (names or "_hf_hook" in vars(layer) or any(map(_is_from_quantiser, (layer, *weights)))):
         return False
     hooks = *_accelerate_hooks(layer), *_diffusers_hooks(layer).values()

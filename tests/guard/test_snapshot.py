@@ -86,3 +86,17 @@ def test_dicts_are_not_read_while_nothing_writes_to_them():
     assert writes.stamp() == before
     watched["a"] = 2
     assert writes.stamp() != before
+
+
+@pytest.mark.parametrize("change", [lambda names: names.append("b"), list.clear], ids=["longer", "empty"])
+def test_an_equal_list_of_names_is_no_change_and_is_watched_from_then_on(change):
+    module = model(layers=1)
+    module[0].active = ["a"]
+    snapshot = Snapshot(module)
+    for _ in range(2):
+        module[0].active = ["a"]
+        assert snapshot.still_holds(module)
+    change(module[0].active)
+    assert not snapshot.still_holds(module)
+    module[0].active = list(module[0].active)
+    assert not snapshot.still_holds(module)

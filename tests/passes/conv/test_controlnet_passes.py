@@ -1,4 +1,6 @@
-"""ControlNet's scale in its weights, and the part of a UNet's step that does without its residuals."""
+"""ControlNet's and IP-Adapter's scales, and the part of a UNet's step that does without its residuals."""
+
+import functools
 
 import pytest
 import torch
@@ -39,3 +41,20 @@ def test_the_opening_does_without_the_late_inputs():
     assert len(stages.segments[0](stages.with_room([weight, x, None]))) == 3  # product, cos and exp
     outputs = stages.run([weight, x, residual], Stage.WEIGHTS)
     torch.testing.assert_close(outputs, list(model(weight, x, residual)))
+
+
+def attended(weight, scale, q, image, same=False):
+    k = F.linear(image, weight).view(2, 3, 2, 4).transpose(1, 2)
+    v = k if same else F.linear(image, weight.T).view(2, 3, 2, 4).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(2, 5, 8) * scale
+
+
+@pytest.mark.parametrize(
+    ("conditioning", "same", "count"),
+    [([1], False, 1), ([], False, 0), ([1], True, 0)],
+    ids=["lasting values", "changing values", "values that are the keys"],
+)
+def test_an_attentions_scale_moves_into_lasting_values(conditioning, same, count):
+    weight, scale, q, image = randn((8, 8), (), (2, 2, 5, 4), (2, 3, 8))
+    function = functools.partial(attended, same=same)
+    assert matches("fold_scale", function, [weight, scale], [q, image], conditioning=conditioning) == count
