@@ -84,12 +84,7 @@ class FusedEngine:
 
     def _on_trust(self, key: Key, snapshot: Snapshot, call: Call, occasion: Occasion) -> Program | None:
         """A program that is safe to run before the module is checked, if there is one."""
-        if (
-            torch.is_grad_enabled()
-            or not call.tensors
-            or not call.tensors[0].is_cuda
-            or caller_is_capturing()
-        ):
+        if torch.is_grad_enabled() or caller_is_capturing():
             return None
         program = self._runner.programs.find_unconditional(key, snapshot.weights, call)
         return program if program and self._runner.can_replay(program, snapshot.weights, occasion) else None

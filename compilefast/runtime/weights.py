@@ -36,7 +36,7 @@ class Weights:
         self.layers = layers  # that hold their own, and are holes in a program
         self.scales = scales or Scales()
         self.low_rank = low_rank  # which of `tensors` are an adapter's factors
-        self.ranks = repr([(tensors[index].shape, tensors[index].stride()) for index in low_rank]).encode()
+        self.ranks = "".join(f"{tensors[n].shape}{tensors[n].stride()}" for n in low_rank).encode()
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
         self._facts = {read: list(map(read, tensors)) for read in (*_PLACE, *_FORM)}
         self.devices = [tensor.device for tensor in tensors]

@@ -18,8 +18,8 @@ from tests.pipelines.twins import TOLERANCE, VISIBLE, Twins, distance
 
 
 @pytest.fixture
-def twins(device):
-    return functools.partial(Twins, device=device)
+def twins(device_with_graphs):
+    return functools.partial(Twins, device=device_with_graphs)
 
 
 def weigh(names, weights=None):
