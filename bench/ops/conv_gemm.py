@@ -2,7 +2,9 @@ import itertools
 
 import torch.nn.functional as F
 
+from compilefast.ops.conv import plain_conv
 from compilefast.ops.conv.conv_gemm import conv_gemm
+from compilefast.ops.conv.library_conv import Operands
 from compilefast.ops.fp8 import E4M3
 from compilefast.ops.norm.moments import measure
 
@@ -33,6 +35,7 @@ def calls(images: int, side: int, channels: int) -> Calls:
 
     return {
         "conv_gemm": lambda: conv_gemm(x, next(weights), bias, None, residual),
+        "plain kernel": lambda: plain_conv.launch(Operands(x, next(weights), bias, None, residual)),
         "in FP8": lambda: conv_gemm(x8, next(weights8), bias, None, residual, None, None, None, scales),
         "cuDNN, measure": cudnn,
     }

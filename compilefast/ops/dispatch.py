@@ -56,6 +56,11 @@ class Card(NamedTuple):
         return self.capability[0] == 9
 
     @property
+    def multiplies_by_warps(self) -> bool:
+        """Whether Ampere's matrix instructions are still its fastest, as on every RTX card."""
+        return self.capability[0] in (8, 12)
+
+    @property
     def launches_dependents(self) -> bool:
         """Later cards can too, but the kernels have not been run that way on one."""
         return self.capability[0] == 9
@@ -73,9 +78,19 @@ class GluonKernel(StrEnum):
     FP8_MATMUL = "FP8 matrix product"
 
 
+class PlainKernel(StrEnum):
+    """The products in plain Triton, which other cards take in place of Hopper's."""
+
+    CONVOLUTION = "plain convolution"
+    GEGLU = "plain GEGLU product"
+    FP8_CONVOLUTION = "plain FP8 convolution"
+    FP8_MATMUL = "plain FP8 matrix product"
+
+
+KernelOnTrial = GluonKernel | PlainKernel
 EVERY_KERNEL = "every kernel"
 
-_turned_off: dict[tuple[GluonKernel, torch.device], str] = {}
+_turned_off: dict[tuple[KernelOnTrial, torch.device], str] = {}
 _probed: dict[torch.device, str | None] = {}
 
 
@@ -147,15 +162,17 @@ def kernels_off(device: torch.device) -> dict[str, str]:
     device = _with_index(device)
     if card(device).has_async_copies and (reason := IMPORT_FAILURE or _probed.get(device)):
         return {EVERY_KERNEL: reason}
-    kernels = GluonKernel if card(device).has_warpgroup_mma else ()
+    kernels = GluonKernel if card(device).has_warpgroup_mma else PlainKernel
     return {kernel.value: reason for kernel in kernels if (reason := why_off(kernel, device))}
 
 
-def why_off(kernel: GluonKernel, device: torch.device) -> str | None:
-    return GLUON_FAILURE or _turned_off.get((kernel, _with_index(device)))
+def why_off(kernel: KernelOnTrial, device: torch.device) -> str | None:
+    if GLUON_FAILURE and isinstance(kernel, GluonKernel):
+        return GLUON_FAILURE
+    return _turned_off.get((kernel, _with_index(device)))
 
 
-def turn_off(kernel: GluonKernel, device: torch.device, reason: str) -> None:
+def turn_off(kernel: KernelOnTrial, device: torch.device, reason: str) -> None:
     _turned_off[kernel, _with_index(device)] = reason
 
 

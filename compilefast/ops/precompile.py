@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compilefast.errors import is_ours
-from compilefast.ops import dispatch, library, toolchain
+from compilefast.ops import dispatch, library, trials
 
 _MAX_THREADS = 8  # Triton's front end holds the GIL, so more gain nothing.
 
@@ -22,6 +22,7 @@ def is_kernel_op(target: Any) -> bool:
 def compile_kernels(calls: Iterable[Callable[[], Any]]) -> None:
     """Make each call with its launches left out, and compile the kernels that it asked for."""
     jobs: dict[Any, Any] = {}
+    on_trial = set()
     with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
 
         def submit(kernel: Any, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -33,6 +34,8 @@ def compile_kernels(calls: Iterable[Callable[[], Any]]) -> None:
                 *options.items(),
                 *(arg for arg in stand_ins if isinstance(arg, torch.dtype)),
             )
+            if trials.is_running():
+                on_trial.add(kernel)
             if key not in jobs:
                 jobs[key] = pool.submit(_compile, kernel, device, stand_ins, options)
 
@@ -42,8 +45,7 @@ def compile_kernels(calls: Iterable[Callable[[], Any]]) -> None:
     for (kernel, *_), job in jobs.items():
         error = job.exception()
         # A kernel on trial meets its failure again there, and is turned off with that reason.
-        is_on_trial = toolchain.is_gluon(kernel) and not toolchain.IS_TESTED_RELEASE
-        if error and not (is_on_trial and is_ours(error)):
+        if error and not (kernel in on_trial and is_ours(error)):
             raise error
 
 

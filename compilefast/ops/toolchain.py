@@ -56,7 +56,6 @@ __all__ = [
     "gl",
     "gluon_jit",
     "hopper",
-    "is_gluon",
     "jit",
     "sync_warps",
     "tl",
@@ -75,10 +74,6 @@ def gluon_jit(function: Callable[..., Any]) -> Any:
     if INTERPRETED or GLUON_FAILURE:
         return jit(function)
     return gluon.jit(function, do_not_specialize=_sizes(function))
-
-
-def is_gluon(kernel: Any) -> bool:
-    return not GLUON_FAILURE and kernel.is_gluon()
 
 
 def constexpr_function(function: Callable[..., Any]) -> Any:

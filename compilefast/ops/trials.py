@@ -1,10 +1,14 @@
-"""On a Triton release that we have not run on a GPU, a Gluon kernel is tried before it is trusted.
+"""A kernel that we have not run in this setting is compared with its reference before it is trusted.
+
+That goes for the Gluon kernels on an untested Triton release, and always for the plain products. A trial
+judges results and never times, so one seed keeps giving one image.
 
 Each variant of a kernel is a compilation of its own, so each is tried at its first use on each device.
 One failure turns the whole kernel off there.
 """
 
 from collections.abc import Callable, Hashable, Iterable
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -12,7 +16,7 @@ from torch import Tensor
 
 from compilefast.errors import is_ours, reason_of
 from compilefast.ops import dispatch, toolchain
-from compilefast.ops.dispatch import GluonKernel
+from compilefast.ops.dispatch import GluonKernel, KernelOnTrial
 
 MULTIPROCESSORS = 2  # A trial uses so few that each takes several pieces of work, even of a small input.
 
@@ -26,17 +30,20 @@ class Outcome(NamedTuple):
 Trial = Callable[..., Iterable[Outcome]]  # of a device and a variant
 
 _passed: set[tuple[Hashable, ...]] = set()
+_is_running = ContextVar("is_running", default=False)
 
 
-def admits(kernel: GluonKernel, device: torch.device, trial: Trial, *variant: Hashable) -> bool:
+def admits(kernel: KernelOnTrial, device: torch.device, trial: Trial, *variant: Hashable) -> bool:
     """Whether this variant may be launched now. If that is not known yet, `trial` finds out."""
-    if not dispatch.card(device).has_warpgroup_mma or dispatch.why_off(kernel, device):
+    is_gluon = isinstance(kernel, GluonKernel)
+    if (is_gluon and not dispatch.card(device).has_warpgroup_mma) or dispatch.why_off(kernel, device):
         return False
     key = (kernel, device, *variant)
-    if toolchain.IS_TESTED_RELEASE or device.type != "cuda" or key in _passed:
+    if (is_gluon and toolchain.IS_TESTED_RELEASE) or device.type != "cuda" or key in _passed:
         return True
     if _is_capturing(device):
         return False
+    token = _is_running.set(True)
     try:
         outcomes = list(trial(device, *variant))
         if dispatch.is_precompiling():  # Nothing ran: the trial has only asked for its kernels.
@@ -46,11 +53,17 @@ def admits(kernel: GluonKernel, device: torch.device, trial: Trial, *variant: Ha
         if not is_ours(error) or isinstance(error, torch.OutOfMemoryError):
             raise
         failure = reason_of(_first_cause(error))
+    finally:
+        _is_running.reset(token)
     if failure:
         dispatch.turn_off(kernel, device, f"it failed its check on Triton {toolchain.RELEASE} ({failure})")
         return False
     _passed.add(key)
     return True
+
+
+def is_running() -> bool:
+    return _is_running.get()
 
 
 def why_wrong(outcomes: Iterable[Outcome]) -> str | None:

@@ -14,7 +14,9 @@ import torch
 
 from compilefast.ops import trials
 from compilefast.ops.attention import self_attention
-from compilefast.ops.fp8 import fp8_linear
+from compilefast.ops.conv import plain_conv
+from compilefast.ops.fp8 import E4M3, fp8_linear
+from compilefast.ops.linear import plain_geglu
 from tests.ops.cases import RANDOM_CASES, Draw, check_kernel
 from tests.ops.catalog import ODD_CASES
 
@@ -25,11 +27,16 @@ def runs():
         "trial-attention": partial(run_trial, self_attention.trial, 40),
         "trial-fp8-grouped": partial(run_trial, fp8_linear.trial, False, True),
         "trial-fp8-gated": partial(run_trial, fp8_linear.trial, True, False),
+        "trial-plain-fp8-grouped": partial(run_trial, fp8_linear.plain_trial, False, True),
+        "trial-plain-fp8-gated": partial(run_trial, fp8_linear.plain_trial, True, False),
+        "trial-plain-geglu": partial(run_trial, plain_geglu.trial),
+        "trial-plain-conv": partial(run_trial, plain_conv.trial, torch.float16, 128),
+        "trial-plain-fp8-conv": partial(run_trial, plain_conv.trial, E4M3, 64),
     }
     for index, (name, case) in enumerate((ODD_CASES | RANDOM_CASES).items()):
         table[f"{name}-fp16"] = partial(run_case, case, torch.float16, (8, 0, 8, 1)[index % 4])
         # The tensor cores would round fp32 operands, so these leave them to PyTorch.
-        if name in ODD_CASES and not re.search("attention|conv|fp8|moments", name.split("-")[0]):
+        if name in ODD_CASES and not re.search("attention|conv|fp8|moments|plain", name.split("-")[0]):
             table[f"{name}-fp32"] = partial(run_case, case, torch.float32, (0, 8)[index % 2])
     return table
 

@@ -45,15 +45,14 @@ def variants_for(architecture):
     """Yields a set that collects (kernel's name, Triton's own key) of each compilation, and compiles none."""
     variants = set()
 
-    def note(*, key, fn, **_):
-        variants.add((fn.name.rpartition(".")[2], str(key)))
-        return True
+    def note(kernel, key, *_):
+        variants.add((kernel.__name__, str(key)))
 
     # Under a name of its own, the device has no kernels in Triton's cache.
     with (
         compiling_for(architecture),
         mock.patch("triton.runtime.jit.driver.active.get_current_device", lambda: f"no sm_{architecture}"),
-        mock.patch("triton.knobs.runtime.jit_cache_hook", note),
+        mock.patch.object(triton.JITFunction, "_do_compile", note),
     ):
         yield variants
 

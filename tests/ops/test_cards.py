@@ -1,12 +1,14 @@
 """Whatever the rules send to a card compiles for it, and fits its shared memory and registers."""
 
+from functools import partial
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 from compilefast.ops import dispatch, fp8
-from tests.ops import cases, models
+from tests.ops import cases, models, plain_cases
 from tests.ops.catalog import model_cases
 from tests.ops.fp8 import cases as fp8_cases
 from tests.ops.offline import CARDS, compiling_for, resources
@@ -15,9 +17,9 @@ MAX_STACK = 64  # bytes a thread: a few addresses, parked outside the loops
 DRAW = cases.Draw("meta", torch.float16)
 
 
-def misfits(architecture, run):
+def misfits(architecture, run, card=None):
     """With launches diverted, an op asks for every tile that another size could take."""
-    with compiling_for(architecture) as kernels, dispatch.launches_diverted(print):
+    with compiling_for(architecture, card) as kernels, dispatch.launches_diverted(print):
         run()
     assert kernels
     found = {(kernel.name, kernel.metadata.shared, resources(kernel)[1]) for kernel in set(kernels)}
@@ -28,6 +30,7 @@ def misfits(architecture, run):
 @pytest.mark.parametrize(
     ("architecture", "call"),
     [
+        (86, plain_cases.plain_conv_call(DRAW, (1, 512, 512, 128), 128)),
         (100, cases.attention_call(DRAW, 2, 1024, 20, 64)),
         (120, fp8_cases.fp8_projection_call(DRAW, (2, 1024, 1280), 3840)),
     ],
@@ -57,3 +60,10 @@ def test_every_kernel_of_an_image_fits(architecture, model, monkeypatch):
 
     monkeypatch.setattr(fp8, "why_unfit", lambda device=None: None)
     assert misfits(architecture, run) == []
+
+
+@pytest.mark.exhaustive
+def test_a_hopper_can_run_an_ada_card_s_kernels(monkeypatch):
+    monkeypatch.setattr(fp8, "why_unfit", lambda device=None: None)
+    for precision in ("native", "fp8"):
+        assert misfits(90, partial(models.run_image, "sd15", precision=precision), CARDS[89]) == []

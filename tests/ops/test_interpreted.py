@@ -20,7 +20,7 @@ def test_kernel_is_as_accurate_as_pytorch(op, interpreter):
 
 
 @pytest.mark.exhaustive
-def test_the_gluon_kernels_pass_their_trials(interpreter):
+def test_the_kernels_pass_their_trials(interpreter):
     check_runs("trial", interpreter)
 
 

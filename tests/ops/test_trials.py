@@ -1,4 +1,4 @@
-"""On a Triton release that has not run on a GPU, a Gluon kernel is checked first, and is off if it fails."""
+"""A kernel that has not run in this setting is checked first, and is off if it fails."""
 
 import contextlib
 from unittest import mock
@@ -10,8 +10,9 @@ pytest.importorskip("triton")
 
 from compilefast.ops import dispatch, precompile, toolchain, trials
 from compilefast.ops.attention import self_attention
-from compilefast.ops.dispatch import GluonKernel
+from compilefast.ops.dispatch import GluonKernel, PlainKernel
 from compilefast.ops.fp8 import fp8_linear, matmul
+from tests.ops import plain_cases
 from tests.ops.attention.cases import guided_attention_call, self_attention_call
 from tests.ops.cases import Draw, check_kernel, exact_outputs, relative_error, watching_launches
 from tests.ops.fp8.cases import fp8_feed_forward_call, fp8_projection_call
@@ -99,18 +100,31 @@ def test_precompiling_gives_no_verdict(hopper):
 
 @pytest.mark.parametrize(
     ("kernel", "is_tested", "is_raised"),
-    [
-        (self_attention.self_attention_kernel, False, False),
-        (self_attention.self_attention_kernel, True, True),
-        (self_attention._compare_halves_kernel, False, True),
-    ],
+    [(ATTENTION, False, False), (ATTENTION, True, True), (PlainKernel.GEGLU, True, False)],
 )
 def test_precompiling_leaves_a_compile_error_to_the_trial(kernel, is_tested, is_raised, hopper, monkeypatch):
+    def launch(device):
+        dispatch.launch(self_attention.self_attention_kernel, (1,), device)
+        return []
+
     monkeypatch.setattr(toolchain, "IS_TESTED_RELEASE", is_tested)
     monkeypatch.setattr(precompile, "_compile", compiler := mock.Mock(side_effect=RuntimeError("renamed")))
     with pytest.raises(RuntimeError, match="renamed") if is_raised else contextlib.nullcontext():
-        precompile.compile_kernels([lambda: dispatch.launch(kernel, (1,), FIRST)])
-    assert compiler.called
+        precompile.compile_kernels([lambda: trials.admits(kernel, FIRST, launch) and launch(FIRST)])
+    assert compiler.call_count == 1
+    with pytest.raises(RuntimeError, match="renamed"):  # A kernel with no trial.
+        precompile.compile_kernels([lambda: launch(FIRST)])
+
+
+@pytest.mark.parametrize("kernel", PlainKernel)
+def test_a_plain_kernel_is_tried_on_any_release_and_needs_no_gluon(kernel, hopper, monkeypatch):
+    monkeypatch.setattr(toolchain, "IS_TESTED_RELEASE", True)
+    monkeypatch.setattr(dispatch, "GLUON_FAILURE", "no Gluon")
+    monkeypatch.setattr(dispatch, "card", lambda device: dispatch.Card((12, 0), 48))
+    assert trials.admits(kernel, FIRST, trial_that_finds(ROWS), 1)
+    assert not trials.admits(kernel, FIRST, trial_that_finds(2 * ROWS), 2)
+    assert list(dispatch.kernels_off(FIRST)) == [kernel]
+    assert ("only emulated" in (fp8_linear.why_slow(FIRST) or "")) == ("FP8" in kernel)
 
 
 def test_without_gluon_its_kernels_are_off_where_the_card_could_run_them(hopper, monkeypatch):
@@ -140,6 +154,9 @@ GPU_CALLS = {
     "attention-40": lambda draw: guided_attention_call(draw, 2, 300, 8, 40),
     "fp8_projection": lambda draw: fp8_projection_call(draw, (2, 300, 320), 960),
     "fp8_feed_forward": lambda draw: fp8_feed_forward_call(draw, (2, 300, 320)),
+    "plain_conv": lambda draw: plain_cases.plain_conv_call(draw, (2, 30, 30, 128), 128, add="residual"),
+    "plain_fp8_conv": lambda draw: plain_cases.plain_fp8_conv_call(draw, (2, 30, 30, 320), 320),
+    "plain_geglu": lambda draw: plain_cases.plain_geglu_call(draw, (2, 300, 320)),
 }
 
 

@@ -7,6 +7,7 @@ Channels are last, and the padding is 1. The weight is [O, 3, 3, I], or it is [4
 x and the weight are e4m3.
 
 On Hopper this is an implicit GEMM with the rest in its epilogue, but for the shapes where cuDNN is faster.
+Other cards have a plain form of it, in `plain_conv.py`, and leave more shapes to cuDNN.
 A weight that lies as PyTorch stores it, and is larger than the map's patches, is read in place by cuBLAS.
 """
 
@@ -14,16 +15,16 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from compilefast.ops import dispatch, fp8, library
-from compilefast.ops.conv import conv_plan
+from compilefast.ops import dispatch, fp8
+from compilefast.ops.conv import conv_plan, plain_conv
 from compilefast.ops.conv.conv_kernel import conv_kernel, conv_sum_kernel
 from compilefast.ops.conv.conv_plan import STEP_BYTES, Plan, Problem, Tile
+from compilefast.ops.conv.library_conv import Operands, by_libraries, takes_patches
 from compilefast.ops.conv.patches import patches
 from compilefast.ops.conv.upsample_conv import interleave_phases
 from compilefast.ops.norm import moments
@@ -33,59 +34,32 @@ from compilefast.ops.toolchain import TensorDescriptor
 MAX_INPUTS = 2**15  # The kernel divides by multiplying, which is exact up to here.
 
 
-class Operands(NamedTuple):
-    """The arguments of `conv_gemm`, for the passes too."""
-
-    x: Any
-    weight: Any
-    bias: Any
-    shift: Any = None
-    residual: Any = None
-    head: Any = None
-    tail: Any = None
-    shortcut: Any = None
-    scales: Any = None
-
-
 def conv_gemm(*operands: Tensor | None) -> tuple[Tensor, Tensor]:
     """Takes the fields of `Operands`. Returns (y, moments)."""
     given = Operands(*operands)
-    if _takes_patches(given.x, given.weight) or not _fits(given):
-        return _by_libraries(given)
+    if takes_patches(given.x, given.weight) or not _fits(given):
+        return by_libraries(given)
+    if dispatch.is_precompiling():
+        _ask_for_library_helpers(given)
+    card = dispatch.card(given.x.device)
+    if not card.has_warpgroup_mma:
+        return plain_conv.launch(given) if plain_conv.is_taken(given) else by_libraries(given)
     problem = _problem(given)
     if dispatch.is_precompiling():  # Another size may take any of these.
         for tile in conv_plan.tiles_for(problem.outputs):
-            y, _ = _launch(given, problem, Plan(tile, 0, 1, 1))
-        if problem.phases > 1:
-            interleave_phases(y.new_empty((1, 2, 2, 4 * problem.outputs)))
-        patches(y.new_empty((1, 1, 1, 8)))
-        return moments.measure(y)
-    multiprocessors = dispatch.card(given.x.device).multiprocessors
-    plan = conv_plan.choose_plan(problem, multiprocessors, or_cudnn=given.scales is None)
-    return _launch(given, problem, plan) if plan else _by_libraries(given)
+            outputs = _launch(given, problem, Plan(tile, 0, 1, 1))
+        return outputs
+    plan = conv_plan.choose_plan(problem, card.multiprocessors, or_cudnn=given.scales is None)
+    return _launch(given, problem, plan) if plan else by_libraries(given)
 
 
-def _by_libraries(given: Operands) -> tuple[Tensor, Tensor]:
-    x, weight, bias, shift, residual, head, tail, shortcut, scales = given
-    if scales is not None:
-        x, weight = x.float(), weight.float() * scales[:, None, None, None]
-    if _takes_patches(x, weight):
-        y = F.linear(patches(x), weight.permute(0, 3, 1, 2).flatten(1)).to(bias.dtype)
-    else:
-        y = library.conv(x, weight.permute(0, 3, 1, 2), [1, 1], [1, 1], [1, 1], 1).to(bias.dtype)
-    if weight.shape[1] == 2:
-        y = interleave_phases(y)
-    if head is not None:
-        projected = F.linear(head, shortcut[:, : head.shape[-1]])
-        if tail is not None:
-            projected = library.linear_into(tail, shortcut[:, head.shape[-1] :], projected)
-        residual = projected if residual is None else residual + projected
-    return moments.measure(y, bias, shift, residual)
-
-
-def _takes_patches(x: Tensor, weight: Tensor) -> bool:
-    is_as_stored = weight.shape[1] == 3 and weight.stride(2) == 1 and weight.stride(3) == 9
-    return is_as_stored and x.shape[:3].numel() <= len(weight)
+def _ask_for_library_helpers(given: Operands) -> None:
+    """Another size may go to the libraries."""
+    pixel = given.bias.new_empty((1, 1, 1, 8))
+    if given.weight.shape[1] == 2:
+        interleave_phases(pixel.new_empty((1, 2, 2, 32)))
+    patches(pixel)
+    moments.measure(pixel)
 
 
 def _fits(given: Operands) -> bool:
@@ -101,11 +75,10 @@ def _fits(given: Operands) -> bool:
             *((part, (*x.shape[:3], part.shape[-1])) for part in (head, tail) if part is not None),
         )
         and bias.element_size() == 2
-        and dispatch.card(x.device).has_warpgroup_mma
         and x.dtype == weight.dtype == (bias.dtype if scales is None else fp8.E4M3)
         and (zoom == 1 or (zoom == 2 and not widths and outputs % 128 == 0))
         and weight.shape == (outputs * zoom**2, 4 - zoom, 4 - zoom, inputs)
-        and inputs * x.element_size() % 16 == 0  # TMA needs rows of whole 16-byte units.
+        and inputs * x.element_size() % 16 == 0  # Rows are read in whole 16-byte units.
         and all(channels > 0 and channels % 8 == 0 for channels in (outputs, *widths))
         and x.numel() > 0
         and inputs <= MAX_INPUTS

@@ -5,13 +5,15 @@ GEGLU's result has a scale for each `GROUP` values of a row, since a tile sees n
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from compilefast.ops import dispatch, fp8, trials
+from compilefast.ops.dispatch import GluonKernel, PlainKernel
 from compilefast.ops.fp8 import fp8_linear_kernel, matmul
 from compilefast.ops.fp8.fp8_linear_kernel import GROUP
 from compilefast.ops.fp8.matmul import Tiles
@@ -32,7 +34,7 @@ def fp8_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     y = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
-    if not _fits(x, y):
+    if not _fits(x, x_scales, y):
         return y.copy_(_product(x, x_scales, weight, weight_scales, bias))
     _launch(x, x_scales, weight, weight_scales, bias, y, dtype)
     return y
@@ -42,7 +44,7 @@ def fp8_linear_into(
     x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, stream: Tensor
 ) -> Tensor:
     """As `linear_into`: it overwrites `stream`, which must have no later use."""
-    if not _fits(x, stream) or not stream.is_contiguous() or stream.data_ptr() % 16:
+    if not _fits(x, x_scales, stream) or not stream.is_contiguous() or stream.data_ptr() % 16:
         return (stream + _product(x, x_scales, weight, weight_scales, None)).to(stream.dtype).contiguous()
     _launch(x, x_scales, weight, weight_scales, None, stream, stream.dtype, accumulates=True)
     return stream
@@ -59,7 +61,7 @@ def fp8_linear_geglu(
     """Returns (values, scales). `dtype` is the model's."""
     rows, width = x.shape[:-1], len(weight) // 2
     groups = cdiv(width, GROUP)
-    if not _fits(x, x.new_empty(width, dtype=dtype)):
+    if not _fits(x, x_scales, x.new_empty(width, dtype=dtype), gated=True):
         y = geglu_reference(_product(x, x_scales, weight, weight_scales, bias))
         values, scales = quantize_rows_reference(F.pad(y, (0, -width % GROUP)).unflatten(-1, (groups, GROUP)))
         return values.flatten(-2)[..., :width].contiguous(), scales
@@ -73,14 +75,22 @@ def why_slow(device: torch.device) -> str | None:
     off = dispatch.kernels_off(device)
     if reason := off.get(dispatch.EVERY_KERNEL):
         return f"FP8 is only emulated, because {reason}"
-    if reason := off.get(dispatch.GluonKernel.FP8_MATMUL):
+    if reason := off.get(GluonKernel.FP8_MATMUL):
         return f"the fast FP8 matrix product is off, because {reason}"
+    for kernel in (PlainKernel.FP8_MATMUL, PlainKernel.FP8_CONVOLUTION):
+        if reason := off.get(kernel):
+            return f"the {kernel} is only emulated, because {reason}"
     return None
 
 
-def _fits(x: Tensor, like_y: Tensor) -> bool:
+def _fits(x: Tensor, x_scales: Tensor, like_y: Tensor, gated: bool = False) -> bool:
     depth = x.shape[-1]
-    return fp8.runs_kernel(like_y) and depth % fp8.ALIGNMENT == 0 and 0 < x.numel() <= MAX_TMA_ROWS * depth
+    if not (fp8.runs_kernel(like_y) and depth % fp8.ALIGNMENT == 0 and 0 < x.numel() <= MAX_TMA_ROWS * depth):
+        return False
+    # The plain kernel has run on Hopper, where it stands in for a Gluon kernel that is off.
+    return dispatch.card(x.device).has_warpgroup_mma or trials.admits(
+        PlainKernel.FP8_MATMUL, x.device, plain_trial, like_y.dtype, gated, x_scales.ndim == x.ndim
+    )
 
 
 def _launch(
@@ -89,15 +99,33 @@ def _launch(
 ) -> None:  # fmt: skip
     operands = x, x_scales, weight, weight_scales, bias
     gated, grouped = y_scales is not None, x_scales.ndim == x.ndim
-    if trials.admits(dispatch.GluonKernel.FP8_MATMUL, x.device, trial, dtype, gated, grouped):
+    if trials.admits(GluonKernel.FP8_MATMUL, x.device, trial, dtype, gated, grouped):
         choices, multiprocessors = GEGLU_TILES if gated else TILES, dispatch.card(x.device).multiprocessors
         matmul.launch(choices, *operands, y, y_scales, accumulates, dtype, multiprocessors)
     else:
-        fp8_linear_kernel.launch(*operands, y if accumulates else None, y, y_scales)
+        fp8_linear_kernel.launch(*operands, y, y_scales, accumulates)
 
 
 def trial(device: torch.device, dtype: torch.dtype, gated: bool, grouped: bool) -> Iterator[trials.Outcome]:
-    """Every tile, with edges that fill none, and deep enough to go round the slots."""
+    launch = partial(matmul.launch, dtype=dtype, multiprocessors=trials.MULTIPROCESSORS)
+    launchers = [partial(launch, [tiles]) for tiles in (GEGLU_TILES if gated else TILES)]
+    return _outcomes(launchers, device, dtype, gated, grouped)
+
+
+def plain_trial(
+    device: torch.device, dtype: torch.dtype, gated: bool, grouped: bool
+) -> Iterator[trials.Outcome]:
+    return _outcomes([fp8_linear_kernel.launch], device, dtype, gated, grouped)
+
+
+def _outcomes(
+    launchers: Sequence[Callable[..., None]],
+    device: torch.device,
+    dtype: torch.dtype,
+    gated: bool,
+    grouped: bool,
+) -> Iterator[trials.Outcome]:
+    """Edges that fill no tile, and deep enough to go round the slots."""
     rows, width, depth = 136, 176, 1040
     outputs = 2 * width if gated else width
     scales_shape = (rows, cdiv(depth, GROUP)) if grouped else (rows,)
@@ -107,24 +135,16 @@ def trial(device: torch.device, dtype: torch.dtype, gated: bool, grouped: bool) 
     x, weight, bias, stream = x.to(fp8.E4M3), weight.to(fp8.E4M3), bias.to(dtype), stream.to(dtype)
     x_scales, weight_scales = x_scales.sigmoid(), weight_scales.sigmoid() * 4 * depth**-0.5
     product = _product(x, x_scales.double(), weight, weight_scales.double(), bias)
-    x, x_scales, weight, weight_scales, bias = (
-        tensor.to(device) for tensor in (x, x_scales, weight, weight_scales, bias)
-    )
-
-    def launched(tiles: Tiles, y: Tensor, y_scales: Tensor | None, accumulates: bool) -> Tensor:
-        operands = x, x_scales, weight, weight_scales, bias
-        matmul.launch([tiles], *operands, y, y_scales, accumulates, dtype, trials.MULTIPROCESSORS)
-        return y
-
-    for tiles in GEGLU_TILES if gated else TILES:
+    x, x_scales, *_ = operands = [tensor.to(device) for tensor in (x, x_scales, weight, weight_scales, bias)]
+    for launch in launchers:
         if gated:
-            scales = x_scales.new_zeros((rows, cdiv(width, GROUP)))
-            values = launched(tiles, x.new_zeros((rows, width)), scales, False)
+            values, scales = x.new_zeros((rows, width)), x_scales.new_zeros((rows, cdiv(width, GROUP)))
+            launch(*operands, values, scales, False)
             found = values.float() * scales.repeat_interleave(GROUP, -1)[:, :width]
             yield trials.Outcome(found, geglu_reference(product), tolerance=0.1)  # e4m3 rounds by up to 1/17
         else:
             for accumulates in (False, True):
-                found = launched(tiles, stream.to(device, copy=True), None, accumulates)
+                launch(*operands, found := stream.to(device, copy=True), None, accumulates)
                 yield trials.Outcome(found, product + stream if accumulates else product)
 
 

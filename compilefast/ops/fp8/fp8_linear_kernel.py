@@ -6,6 +6,7 @@ from torch import Tensor
 
 from compilefast.ops import dispatch
 from compilefast.ops.operands import as_dense, cdiv, flags
+from compilefast.ops.plain_gemm import banded_tile
 from compilefast.ops.primitives import await_inputs, e4m3_scale, scaled_geglu, to_e4m3
 from compilefast.ops.toolchain import jit, tl
 
@@ -21,8 +22,8 @@ def _fp8_linear_kernel(
 ) -> None:  # fmt: skip
     width, depth = width_units * 16, depth_units * 16
     column_tiles = tl.cdiv(width, GROUP)
-    column_tile = tl.program_id(0) % column_tiles
-    row = (tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row_tile, column_tile = banded_tile(tl.cdiv(rows, ROWS), column_tiles)
+    row = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     # A gated tile is twice as wide, with each value beside its gate.
     PAIR: tl.constexpr = 2 if GATED else 1
     index = tl.arange(0, PAIR * GROUP)
@@ -61,7 +62,7 @@ def _fp8_linear_kernel(
 
 def launch(
     x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None,
-    residual: Tensor | None, y: Tensor, y_scales: Tensor | None,
+    y: Tensor, y_scales: Tensor | None, accumulates: bool,
 ) -> None:  # fmt: skip
     width, depth = y.shape[-1], x.shape[-1]
     rows = y.numel() // width
@@ -70,8 +71,8 @@ def launch(
     dispatch.launch(
         _fp8_linear_kernel, (cdiv(rows, tile_rows) * cdiv(width, GROUP),), x.device,
         *(tensor.contiguous() for tensor in (x, x_scales, weight, weight_scales)),
-        as_dense(bias, unread), as_dense(residual, unread), y, unread, rows, width // 16, depth // 16,
-        *flags(bias is not None, residual is not None),
+        as_dense(bias, unread), y if accumulates else unread, y, unread, rows, width // 16, depth // 16,
+        *flags(bias is not None, accumulates),
         ROWS=tile_rows, GROUP=GROUP, GATED=y_scales is not None, GROUPED=x_scales.ndim == x.ndim,
         num_warps=8, num_stages=4,
     )  # fmt: skip

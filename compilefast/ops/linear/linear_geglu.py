@@ -1,7 +1,7 @@
 """y = geglu(linear(x, weight[2n, K], bias[2n])), without writing the 2n-wide product.
 
 On Hopper a tile multiplies the matching value and gate rows of the weight, fetched by TMA from where
-they lie. Elsewhere, and in fp32, this is a library GEMM and the `geglu` kernel.
+they lie. Other cards have `plain_geglu.py`. What is left, such as fp32, is a library GEMM and `geglu`.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compilefast.ops import dispatch
+from compilefast.ops.linear import plain_geglu
 from compilefast.ops.linear.geglu import geglu
 from compilefast.ops.operands import MAX_TMA_ROWS, as_dense, as_tma_rows, cdiv
 from compilefast.ops.primitives import await_inputs, gelu, prefetch
@@ -75,8 +76,15 @@ def _linear_geglu_kernel(
 
 
 def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not _fits(x, weight, bias):
-        return geglu(F.linear(x, weight, bias))
+    if _fits(x, weight, bias):
+        if dispatch.card(x.device).has_warpgroup_mma:
+            return _launch(x, weight, bias)
+        if plain_geglu.is_taken(x, weight):
+            return plain_geglu.launch(x, weight, bias)
+    return geglu(F.linear(x, weight, bias))
+
+
+def _launch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     width, depth = weight.shape[0] // 2, weight.shape[1]
     rows = x.numel() // depth
     tiles = choose_tiles(depth)
@@ -104,9 +112,8 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         dispatch.runs_kernel(x, (weight, outputs + x.shape[-1:]), (bias, outputs))
         and x.element_size() == 2
-        and dispatch.card(x.device).has_warpgroup_mma
         and weight.shape[0] > 0
-        and weight.shape[0] % 16 == 0  # TMA needs rows of whole 16-byte units.
+        and weight.shape[0] % 16 == 0  # Rows are moved in whole 16-byte units.
         and weight.shape[1] % 8 == 0
         and x.numel() // weight.shape[1] <= MAX_TMA_ROWS
     )

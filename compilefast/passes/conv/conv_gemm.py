@@ -25,7 +25,8 @@ from compilefast.graph.nodes import (
     stage,
 )
 from compilefast.graph.routine import dense
-from compilefast.ops.conv.conv_gemm import Operands, conv_gemm
+from compilefast.ops.conv.conv_gemm import conv_gemm
+from compilefast.ops.conv.library_conv import Operands
 from compilefast.ops.conv.upsample_conv import interleave_phases
 from compilefast.ops.library import conv
 from compilefast.passes.conv.matchers import SAME_SIZE

@@ -23,8 +23,10 @@ from compilefast.graph.nodes import (
     spec,
     stage,
 )
-from compilefast.ops import fp8
-from compilefast.ops.conv.conv_gemm import Operands, conv_gemm
+from compilefast.ops import dispatch, fp8
+from compilefast.ops.conv import plain_conv
+from compilefast.ops.conv.conv_gemm import conv_gemm
+from compilefast.ops.conv.library_conv import Operands
 from compilefast.ops.fp8.quantize import quantize_rows
 from compilefast.ops.norm.normalize import e4m3_unit, normalize
 from compilefast.passes.fp8.fp8_linear import require_fp8
@@ -41,6 +43,8 @@ def quantize_convs(graph: Graph) -> int:
         if not is_static(weight, gain, intercept) or x in operands[1:]:
             continue
         require_fp8(spec(x))
+        if not _gains(operands):
+            continue
         rows, device = shape(weight)[0], spec(x).device
 
         whole = x.meta.get("whole_shape", shape(x))  # of a patch, the moments are those of the whole map
@@ -57,3 +61,12 @@ def quantize_convs(graph: Graph) -> int:
         x.meta["spec"] = spec(x)._replace(dtype=fp8.E4M3)
         matches += 1
     return matches
+
+
+def _gains(operands: Operands) -> bool:
+    """Only our kernels take e4m3, and the plain one is no match for the libraries on a small map."""
+    card = dispatch.card(spec(operands.x).device)
+    if card.has_warpgroup_mma or not card.is_nvidia:
+        return True
+    parts = [shape(part)[-1] for part in (operands.head, operands.tail) if part]
+    return plain_conv.pays(card, shape(operands.x)[:3], shape(operands.weight), parts, is_fp8=True)

@@ -108,7 +108,7 @@ def _with_parameter(norm: FoundNorm, target: Any) -> tuple[Node, Node] | None:
 
 
 def is_worth_measuring(node: Node) -> bool:
-    """Whether the map fills the kernels' blocks and, on a GPU, is of the kind that they were timed on.
+    """Whether the map fills the kernels' blocks and, on a GPU, is of a kind that they take.
 
     Elsewhere the references run, and take any map.
     """
@@ -121,7 +121,6 @@ def is_worth_measuring(node: Node) -> bool:
         dtype.itemsize == 2
         and math.prod(sizes[1:]) <= MAX_IMAGE_ELEMENTS  # or the reference would copy the map in fp32
         and not dispatch.why_no_kernels(device)
-        and dispatch.card(device).has_warpgroup_mma
     )
 
 

@@ -1,10 +1,8 @@
 """Calls of the FP8 GEMMs, each with the ops that feed it."""
 
-from unittest import mock
-
 import torch
 
-from compilefast.ops import trials
+from compilefast.ops import dispatch
 from compilefast.ops.attention.cross_attention import fp8_cross_attention
 from compilefast.ops.fp8.fp8_linear import fp8_linear, fp8_linear_geglu, fp8_linear_into
 from compilefast.ops.fp8.quantize import quantize_rows
@@ -82,7 +80,7 @@ def fp8_portable_call(draw, shape, width):
     call = fp8_feed_forward_call(draw, shape, width)
 
     def op(*args):
-        with mock.patch.object(trials, "admits", return_value=False):
+        with dispatch.hopper_kernels(allowed=False):
             return call.op(*args)
 
     return call._replace(op=op, kernel="fp8_linear")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from compilefast.graph.nodes import Stage
 from compilefast.graph.record import record
+from compilefast.ops.dispatch import Card
 from compilefast.options import Options
 from compilefast.runtime.program import build_program
 from tests.passes.helpers import compiled, matches, randn, step_ops
@@ -122,6 +123,27 @@ def fp8_error(function, weights, inputs):
 def test_fp8_conv():
     count, error = fp8_error(resnet, *resnet_operands())
     assert count == 2 and 0.01 < error < 0.06
+
+
+@pytest.mark.parametrize(
+    ("card", "side", "expected"),
+    [
+        (Card((8, 9), 4), 16, 1),
+        (Card((12, 0), 4), 16, 1),
+        (Card((8, 9), 5), 16, 0),  # too few tiles
+        (Card((8, 9), 2), 8, 0),  # half empty ones
+        (Card((10, 0), 4), 16, 0),
+        (Card((9, 0), 132), 8, 1),
+    ],
+)
+def test_off_hopper_fp8_conv_takes_only_maps_that_suit_the_plain_kernel(card, side, expected):
+    def function(w, b, scale, offset, x):
+        return conv(F.group_norm(x, 8, scale, offset), w, b)
+
+    weights = randn((WIDTH, 256, 3, 3), (WIDTH,), (256,), (256,))
+    with mock.patch("compilefast.ops.dispatch.card", return_value=card):
+        count, error = fp8_error(function, weights, randn((2, 256, side, side)))
+    assert count == expected and error < (0.06 if expected else 1e-12)
 
 
 def test_fp8_conv_holds_the_largest_value_that_a_norm_can_give():
