@@ -13,21 +13,27 @@ KINDS = (
     "cross-attention",
     "GroupNorm",
     "LayerNorm",
+    "AdaLN and gates",
+    "Q/K norm and RoPE",
+    "activation",
     OTHER,
     IDLE,
 )
 # The first match counts. cuDNN's attention has "fprop" in its name, and its convolutions have "gemm".
 _PATTERNS = (
     (OTHER, "elementwise|catarray"),
+    ("Q/K norm and RoPE", "norm_rope"),
+    ("AdaLN and gates", "residual_layer_norm|modulated"),
+    ("activation", "swiglu|quantize_activated"),
     ("cross-attention", "cross_attention"),
     ("self-attention", "attention|sdpa|fmha|flash|compare_halves"),
     ("GEGLU GEMM", "geglu"),
-    ("convolution", "conv(?!ert)|fprop|cudnn|interleave|phase_weights"),
+    ("convolution", "conv(?!ert)|fprop|cudnn|interleave|phase_weights|^_patches"),
     ("GEMM", "gemm|gemv|matmul|linear|nvjet|cublas"),
     ("GroupNorm", "group_?norm"),
-    ("LayerNorm", "layer_?norm"),
+    ("LayerNorm", "layer_?norm|rms_?norm"),
 )
-_BEFORE_A_CONVOLUTIONS_GEMM = "winograd_conv_input"
+_BEFORE_A_CONVOLUTIONS_GEMM = re.compile("winograd_conv_input|^_patches")
 
 Kernel = tuple[int, int, str]  # start and end in ns, and the name
 
@@ -47,7 +53,7 @@ def ms_by_kind(kernels: Iterable[Kernel], start: int, end: int) -> dict[str, flo
     reached, awaited_products = start, 0
     for begins, ends, name in sorted(kernels):
         kind = kind_of(name)
-        if _BEFORE_A_CONVOLUTIONS_GEMM in name:
+        if _BEFORE_A_CONVOLUTIONS_GEMM.search(name):
             awaited_products += 1
         elif kind == "GEMM" and awaited_products:
             kind, awaited_products = "convolution", awaited_products - 1

@@ -131,12 +131,14 @@ class Request:
     scale: Figure = 1.0  # given to `set_adapters`
     call_scale: Figure | None = None  # given to the call
     tokens: Size | None = None  # of a transformer's prompt, where they are not its usual number
+    adapter_scale: Figure = 1.0  # of the model's ControlNet or IP-Adapter
 
     def describe(self) -> str:
         lora = "" if self.lora is None else f", LoRA {self.lora} at {self.scale:g}"
         call = "" if self.call_scale is None else f", call scale {self.call_scale:g}"
         tokens = "" if self.tokens is None else f", {self.tokens} tokens"
-        return f"{self.height}x{self.width}{tokens}{lora}{call}"
+        adapter = "" if self.adapter_scale == 1 else f", adapter at {self.adapter_scale:g}"
+        return f"{self.height}x{self.width}{tokens}{lora}{call}{adapter}"
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,7 @@ class Timed:
     setup_ms: Amount = 0.0  # loading and choosing its LoRA, which `wall_ms` leaves out
     finite: bool = True
     while_preparing: bool = False  # other workers may have been busy
+    recordings: Count | None = None  # compilefast's, and torch.compile's compiles
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 import random
 from itertools import cycle, islice, product
 
-from compilefast.bench.models.catalog import TRANSFORMERS, grain
+from compilefast.bench.models.catalog import MODELS, TRANSFORMERS, grain
 from compilefast.bench.results import Request, Workload
 
 FIRST_IMAGE, NEW_SIZE, NEW_LORA, NEW_SCALE, SEEN = "first image", "new size", "LoRA", "scale", "seen"
-NEW_LENGTH = "new length"
+NEW_LENGTH, NEW_ADAPTER_SCALE = "new length", "adapter scale"
 LORA_RANK = 64
 ENDURANCE_REQUESTS, ENDURANCE_SIZES, ENDURANCE_LORAS = 200, 40, 5
 ENDURANCE_STEPS = 2  # the second shows whether work that is reused between steps is right
@@ -23,6 +23,8 @@ _STREAM_TOKENS = (77, 130)  # far enough apart to differ after any padding
 # has seen, and switches the LoRA while the size stays, where a stale graph would fit.
 _BLOCK = ((0, 0), (1, 0), (0, 0), (1, 0), (1, 1), (2, 1), (3, 1), (2, 1), (1, 1), (3, 1))
 _BLOCK_SIZES = 4
+# The places in a block that have another scale. Their sizes have been seen, so a stale program would fit.
+_LORA_SCALES, _ADAPTER_SCALES = {8: 0.6, 9: 0.6}, {2: 0.5, 3: 0.5}
 ENDURANCE_MULTIPLE = 2 * len(_BLOCK)
 
 
@@ -51,7 +53,12 @@ def changes(workload: Workload) -> list[Request]:
         (size, NEW_SCALE, 2, 0.6, 0.5),
         (size, NEW_LORA, 1, 1.0, None),
     ]
-    return [
+    adapted = [
+        Request(*size, kind, adapter_scale=scale)
+        for scale in ((0.6, 0.3) if MODELS[workload.model].has_adapter else ())
+        for kind in (NEW_ADAPTER_SCALE, SEEN)
+    ]
+    return adapted + [
         Request(*sides, kind, lora, scale, call_scale)
         for sides, change, lora, scale, call_scale in steps
         for kind in (change, SEEN)
@@ -65,13 +72,19 @@ def endurance(workload: Workload, count: int) -> list[Request]:
     step = grain(workload.model)
     possible = list(product(_sides(workload.height, step), _sides(workload.width, step)))
     sizes = shuffler.sample(possible, min(ENDURANCE_SIZES, _BLOCK_SIZES * blocks, len(possible)))
-    requests = []
+    requests, adapter_scales = [], _ADAPTER_SCALES if MODELS[workload.model].has_adapter else {}
     for half in range(2):
         coming = cycle(shuffler.sample(sizes, len(sizes)))
         for block in range(half * blocks, (half + 1) * blocks):
             chosen = list(islice(coming, _BLOCK_SIZES))
             requests += [
-                Request(*chosen[size], lora=1 + (block + lora) % ENDURANCE_LORAS) for size, lora in _BLOCK
+                Request(
+                    *chosen[size],
+                    lora=1 + (block + lora) % ENDURANCE_LORAS,
+                    scale=_LORA_SCALES.get(place, 1.0),
+                    adapter_scale=adapter_scales.get(place, 1.0),
+                )
+                for place, (size, lora) in enumerate(_BLOCK)
             ]
     return requests
 

@@ -15,6 +15,8 @@ EAGER = "eager"
 STOCK = "torch-compile"
 FUSED = "fused"
 FUSED_FP8 = "fused-fp8"
+FUSED_CACHED = "fused-cached"
+FUSED_PORTABLE = "fused-portable"
 _RECIPES = "compilefast.bench.worker.recipes"
 COMPILEFAST = f"{_RECIPES}:with_compilefast"
 _TORCH_COMPILE = f"{_RECIPES}:with_torch_compile"
@@ -86,7 +88,12 @@ VARIANTS = {
             FUSED_FP8, {"engine": "fused", "precision": "fp8"}, "the same in FP8, which changes the image"
         ),
         compilefast_variant(
-            "fused-cached",
+            FUSED_PORTABLE,
+            {"engine": "fused", "disable": ["hopper_kernels"]},
+            "fused with no kernel that needs a Hopper card",
+        ),
+        compilefast_variant(
+            FUSED_CACHED,
             {"engine": "fused", "step_cache": 3},
             "a UNet's deep blocks at every third step",
             True,

@@ -81,6 +81,7 @@ FULL: dict[str, Config] = {
     "vae": _vae((128, 256, 512, 512), 2, 32),
 }
 FULL["controlnet"] = _controlnet(FULL["unet-sd15"], (16, 32, 96, 256))
+FULL["union"] = _controlnet(FULL["unet-sdxl"], (16, 32, 96, 256))
 
 TINY: dict[str, Config] = {
     "unet-sd15": _tiny_unet("XPP"),
@@ -93,10 +94,14 @@ TINY: dict[str, Config] = {
     "vae": _vae((16, 16, 32, 32), 1, 4),
 }
 TINY["controlnet"] = _controlnet(TINY["unet-sd15"], (8, 8, 16, 16))
+TINY["union"] = _controlnet(TINY["unet-sdxl"], (8, 8, 16, 16)) | {
+    "num_trans_channel": 32,
+    "num_proj_channel": 32,
+}
 
 # diffusers' classes. The others are text encoders.
 CLASSES = {name: "UNet2DConditionModel" for name in FULL if name.startswith("unet")}
-CLASSES |= {"controlnet": "ControlNetModel", "vae": "AutoencoderKL"}
+CLASSES |= {"controlnet": "ControlNetModel", "union": "ControlNetUnionModel", "vae": "AutoencoderKL"}
 
 NOISE_SCHEDULE: Config = {
     "beta_schedule": "scaled_linear",

@@ -28,6 +28,7 @@ class ModelInfo:
     width: int | None = None  # where `size` is the height alone
     frames: int = 1
     takes_loras: bool = True
+    has_adapter: bool = False  # a ControlNet or an IP-Adapter, whose scale a request may change
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -46,9 +47,12 @@ TRANSFORMERS = {
 MODELS = {
     "sd15": ModelInfo("Stable Diffusion 1.5", 512, 50, 1.07e9, 1.0),
     "sd21": ModelInfo("Stable Diffusion 2.1 (768-v)", 768, 50, 1.29e9, 1.1),
-    "controlnet": ModelInfo("Stable Diffusion 1.5 with a ControlNet", 512, 50, 1.43e9, 1.3),
+    "controlnet": ModelInfo("Stable Diffusion 1.5 with a ControlNet", 512, 50, 1.43e9, 1.3, has_adapter=True),
     "sdxl": ModelInfo("SDXL base", 1024, 30, 3.47e9, 1.5),
     "sdxl-refiner": ModelInfo("SDXL base, then the refiner for 30% of the steps", 1024, 30, 5.73e9, 2.7, 4),
+    "sdxl-turbo": ModelInfo("SDXL-Turbo: SDXL with no guidance", 512, 4, 3.47e9, 1.5),
+    "sdxl-ip-adapter": ModelInfo("SDXL with an IP-Adapter", 1024, 30, 3.82e9, 1.7, has_adapter=True),
+    "sdxl-union": ModelInfo("SDXL with a ControlNet Union", 1024, 30, 4.72e9, 2.0, has_adapter=True),
     "cifar10": ModelInfo(f"{CIFAR10_CHECKPOINT}, trained; always at 32 px with DDIM", 32, 50, 3.6e7, 0.5),
     **TRANSFORMERS,
     OWN: ModelInfo("any other text-to-image pipeline, from --checkpoint", 1024, 28, 1.7e10, 1.5),
@@ -75,4 +79,4 @@ def usual(model: str) -> Usual:
 
 def steps_text(model: str, steps: int) -> str:
     refined = f" + {int(steps * REFINER_STRENGTH)}" if model == "sdxl-refiner" else ""
-    return f"{steps}{refined} steps"
+    return "1 step" if steps == 1 else f"{steps}{refined} steps"

@@ -19,7 +19,8 @@ from compilefast.bench.results import Workload
 
 INDEX = "model_index.json"
 _REFINER = "refiner"
-_SD, _SD2, _SDXL = ("sd15", "sd21", "controlnet"), ("sd21", "sd15", "controlnet"), ("sdxl", "sdxl-refiner")
+_SD, _SD2 = ("sd15", "sd21", "controlnet"), ("sd21", "sd15", "controlnet")
+_SDXL = "sdxl", "sdxl-refiner", "sdxl-turbo"
 # A single file shows its family by its text encoder's keys. The first match counts.
 _FAMILY_KEYS = {
     "conditioner.embedders.1.model.": _SDXL,

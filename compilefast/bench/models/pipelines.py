@@ -15,12 +15,13 @@ import PIL.Image
 import torch
 
 from compilefast.bench.errors import choose
-from compilefast.bench.models import catalog, transformer_pipelines
+from compilefast.bench.models import catalog, ip_adapter, transformer_pipelines
 from compilefast.bench.models.architectures import NOISE_SCHEDULE
 from compilefast.bench.models.catalog import CIFAR10_CHECKPOINT, MODELS, OWN, REFINER_STRENGTH, SCHEDULERS
 from compilefast.bench.models.checkpoints import weight_variant
 from compilefast.bench.models.components import build_component, build_tokenizer
 
+_CANNY_MODE = 3
 _NO_SAFETY_CHECKER = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 
 
@@ -92,7 +93,11 @@ def build(
         model = transformer_pipelines.build(name, random)
     elif name.startswith("sdxl"):
         kind = diffusers.StableDiffusionXLPipeline
-        model = _load(kind, checkpoint, dtype, add_watermarker=False) if checkpoint else _random_sdxl(random)
+        model = (
+            _load(kind, checkpoint, dtype, add_watermarker=False)
+            if checkpoint
+            else _random_sdxl(name, random)
+        )
     else:
         kind = diffusers.StableDiffusionPipeline
         model = (
@@ -102,6 +107,11 @@ def build(
         model = BaseThenRefiner(model, _refiner(model, random, second_checkpoint, dtype))
     elif name == "controlnet":
         model = _with_controlnet(model, random, second_checkpoint, dtype)
+    elif name == "sdxl-union":
+        parts = model.components | {"controlnet": random("union"), "add_watermarker": False}
+        model = diffusers.StableDiffusionXLControlNetUnionPipeline(**parts)
+    elif name == "sdxl-ip-adapter":
+        ip_adapter.load_into(model, tiny)
 
     for pipe in pipelines_of(model):
         pipe.to(device, silence_dtype_warnings=True)
@@ -143,6 +153,12 @@ def call_kwargs(
     kwargs |= {"prompt": prompt, "num_images_per_prompt": batch}
     if name == "controlnet":
         kwargs["image"] = _edge_map(height, width, seed)
+    elif name == "sdxl-union":
+        kwargs |= {"control_image": [_edge_map(height, width, seed)], "control_mode": [_CANNY_MODE]}
+    elif name == "sdxl-ip-adapter":
+        kwargs["ip_adapter_image_embeds"] = ip_adapter.embeddings(seed, device, dtype, tiny)
+    elif name == "sdxl-turbo":
+        kwargs["guidance_scale"] = 0.0
     return kwargs
 
 
@@ -201,7 +217,11 @@ def _with_controlnet(base: Any, random: Any, checkpoint: str | None, dtype: torc
     return diffusers.StableDiffusionControlNetPipeline(controlnet=net, **base.components | _NO_SAFETY_CHECKER)
 
 
-def _random_sdxl(random: Any) -> Any:
+def _random_sdxl(name: str, random: Any) -> Any:
+    scheduler = _scheduler("euler", NOISE_SCHEDULE)
+    if name == "sdxl-turbo":
+        trailing = NOISE_SCHEDULE | {"timestep_spacing": "trailing"}
+        scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(trailing)
     return diffusers.StableDiffusionXLPipeline(
         unet=random("unet-sdxl"),
         vae=random("vae", sample_size=1024, scaling_factor=0.13025),
@@ -209,7 +229,7 @@ def _random_sdxl(random: Any) -> Any:
         text_encoder_2=random("clip-g"),
         tokenizer=build_tokenizer(),
         tokenizer_2=build_tokenizer(),
-        scheduler=_scheduler("euler", NOISE_SCHEDULE),
+        scheduler=scheduler,
         add_watermarker=False,
     )
 

@@ -2,23 +2,35 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from compilefast.bench import results
 from compilefast.bench.errors import EXIT_FAILED, BadInput
 from compilefast.bench.files import MIB, read_text, say, write_atomically
 from compilefast.bench.project import decoder, targets
-from compilefast.bench.reading import breakdown, compare, overview, plots, serving_tables, summary, tables
+from compilefast.bench.reading import (
+    breakdown,
+    compare,
+    overview,
+    plots,
+    ranks,
+    serving_tables,
+    summary,
+    tables,
+)
 from compilefast.bench.reading.render import Table, as_markdown, markdown_text, number, one_line
 from compilefast.bench.reading.summary import Rows
 from compilefast.bench.results import Row, Run
+from compilefast.bench.tolerances import MAX_PSNR_DB
 from compilefast.bench.variants import EAGER
 
-HEADLINE, OTHER_SETTINGS = "h100", "h100-targets"
+HEADLINE, TRANSFORMERS, REGIONS, LOSSY = "h100", "h100-transformers", "h100-regions", "cpu-lossy"
+RANKS, PROJECTION = "h100-ranks", "h100-projection"
 DECODER_FILE = "results/decoder/h100.json"
 NOISE_PAIR = ("fused", "fused-again")
-_NO_FIGURES = "The files under results/ have no such figures.\n"
 _INTRODUCTION = """# Results
 
 Each variant ran in a process of its own, and a model's variants took turns in every round, unless a note
@@ -51,16 +63,16 @@ def stale_pages(root: Path) -> list[Path]:
 
 
 def pages(root: Path) -> dict[Path, str]:
-    runs, readme, performance = _runs(root), root / "README.md", root / "docs" / "performance.md"
+    """Any page may hold a generated block, which is empty for as long as its result file is missing."""
+    runs, readme = _runs(root), root / "README.md"
     if markers("headline")[0] not in _read(readme):
         raise BadInput(f"README.md has no place for its table; add {' and '.join(markers('headline'))}")
-    judged = [runs[name] for name in (HEADLINE, OTHER_SETTINGS) if name in runs]
     blocks = {
-        "headline": [overview.headline_table(runs[HEADLINE])],
-        "targets": [table for run in judged for table in targets.speed_tables(run)],
-        "breakdown": breakdown.report(runs[HEADLINE]),
+        block: [table for name in names if name in runs for table in tables_of(runs[name])]
+        for block, (tables_of, *names) in _BLOCKS.items()
     }
-    texts = {page: _filled(_read(page), blocks) for page in (readme, performance) if page.exists()}
+    written = {page: _read(page) for page in (readme, *sorted(root.glob("docs/*.md")))}
+    texts = {page: _filled(text, blocks) for page, text in written.items() if "<!-- generated:" in text}
     sections = [_section(name, run) for name, run in runs.items()]
     if (file := root / DECODER_FILE).exists():
         sections.append(_decoder_section(decoder.read(file)))
@@ -77,7 +89,7 @@ def _filled(text: str, blocks: dict[str, list[Table]]) -> str:
         before, begin, rest = text.partition(markers(name)[0])
         _, end, after = rest.partition(markers(name)[1])
         if begin and end:
-            text = f"{before}{begin}\n{as_markdown(content) if content else _NO_FIGURES}{end}{after}"
+            text = f"{before}{begin}\n{as_markdown(content) if content else ''}{end}{after}"
     return text
 
 
@@ -134,6 +146,51 @@ def _with_errors(run: Run) -> list[Table]:
     return [overview.headline_table(run), errors]
 
 
+def _with_targets(run: Run) -> list[Table]:
+    return [overview.headline_table(run), *targets.speed_tables(run)]
+
+
+def _starts(run: Run) -> list[Table]:
+    lines = [
+        [
+            summary.label_of(row.workload, run),
+            row.variant,
+            *(number(row.first_image_s.get(caches), ".1f") for caches in ("cold", "warm")),
+            str(row.prepared_beside),
+        ]
+        for row in run.rows
+    ]
+    header = ["model", "variant", "empty caches", "second process", "other workers busy"]
+    title = f"Seconds to the first image on {run.environment.hardware}, {tables.weights_of(run.rows)}"
+    return [Table(title, header, lines, text_columns=2)]
+
+
+def _changes(run: Run) -> list[Table]:
+    rows = [(row, row.serving) for row in run.rows if row.serving and row.serving.changes]
+    each = [serving_tables.change_table(summary.label_of(row.workload, run), row, own) for row, own in rows]
+    return [*each, *serving_tables.target_tables(run)]
+
+
+def _psnr(run: Run, on_ranks: bool | None = None) -> list[Table]:
+    """Of all rows, or of those with several ranks or with one."""
+    shown = []
+    for workload, rows in summary.by_workload(run).items():
+        lines = [
+            [
+                row.variant,
+                "yes" if row.changes_the_image else "no",
+                number(row.psnr_db, ".1f") if row.status in results.PASSED else row.status,
+            ]
+            for row in rows.values()
+            if on_ranks in (None, row.ranks > 1)
+        ]
+        title = f"{workload.model} on {run.environment.hardware}: {workload.describe()}"
+        header = ["variant", "meant to change the image", "PSNR dB against eager"]
+        notes = [f"Over one batch of {workload.batch} finished images; {MAX_PSNR_DB:g} dB is its ceiling."]
+        shown.append(Table(title, header, lines, notes, text_columns=2))
+    return shown
+
+
 def _gains(run: Run) -> list[Table]:
     """Each variant of an ablation adds one thing to the one before it."""
     groups = summary.by_workload(run)
@@ -174,7 +231,9 @@ def _noise(run: Run) -> list[Table]:
 def _plot_kind(name: str, run: Run) -> str | None:
     if "latency" in plots.kinds_of(run):
         return "latency"
-    return {"h100-ablation": "stages", "h100-noise": None, "h100-memory": None}.get(name, "speed")
+    if name in ("h100-noise", "h100-memory", RANKS, PROJECTION, LOSSY):
+        return None
+    return {"h100-ablation": "stages", "h100-startup": "startup"}.get(name, "speed")
 
 
 def _read(path: Path) -> str:
@@ -183,10 +242,41 @@ def _read(path: Path) -> str:
 
 _SECTIONS: dict[str, tuple[str, Callable[[Run], list[Table]]]] = {
     HEADLINE: ("Speed and accuracy", _with_errors),
-    OTHER_SETTINGS: ("Other schedulers, batches and dtypes", _headline),
+    "h100-targets": ("Other schedulers, batches and dtypes", _headline),
+    TRANSFORMERS: ("Transformers", _with_errors),
+    "h100-startup": ("The first image", _starts),
     "h100-memory": ("Memory", _memory),
     "h100-serving": ("Changing sizes and LoRAs", serving_tables.target_tables),
+    "h100-scales": ("Changing an adapter's scale", _changes),
+    "h100-serving-transformers": ("Transformers under changing requests", serving_tables.target_tables),
+    REGIONS: ("Offloading, hooks and caches", _with_targets),
+    RANKS: ("Several ranks", ranks.result_tables),
+    PROJECTION: ("A projection for several GPUs", ranks.projection_tables),
     "h100-cifar10": ("A trained model", _accuracy),
+    LOSSY: ("The step cache and stale patches on a trained model", _psnr),
     "h100-ablation": ("What each pass gains", _gains),
     "h100-noise": ("Noise between two processes", _noise),
+}
+# Each block's tables, and the files that it shows.
+_BLOCKS: dict[str, tuple[Any, ...]] = {
+    "headline": (_headline, HEADLINE),
+    "transformers": (_headline, TRANSFORMERS),
+    "targets": (
+        targets.speed_tables,
+        HEADLINE,
+        "h100-targets",
+        TRANSFORMERS,
+        "h100-startup",
+        "h100-serving",
+        "h100-scales",
+        "h100-serving-transformers",
+        REGIONS,
+        PROJECTION,
+    ),
+    "breakdown": (breakdown.report, HEADLINE, TRANSFORMERS),
+    "regions": (_with_targets, REGIONS),
+    "step-cache": (partial(_psnr, on_ranks=False), LOSSY),
+    "stale": (partial(_psnr, on_ranks=True), LOSSY),
+    "ranks": (ranks.result_tables, RANKS),
+    "projection": (ranks.projection_tables, PROJECTION),
 }

@@ -42,6 +42,7 @@ def request_frame(run: Run) -> pd.DataFrame:
         | {"part": name, "request": index + 1}
         | asdict(timed.request)
         | {"wall_ms": timed.wall_ms, "setup_ms": timed.setup_ms, "while_preparing": timed.while_preparing}
+        | {"recordings": timed.recordings}
         for row, measured in serving.rows_of(run)
         for name, part in (("stream", measured.stream), ("changes", measured.changes))
         for index, timed in enumerate(part)

@@ -7,7 +7,7 @@ from compilefast.bench.reading import summary, tables
 from compilefast.bench.reading.ratios import ratio_of_medians
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.results import OK, PASSED, Row, Run, Workload
-from compilefast.bench.variants import EAGER, FUSED, STOCK
+from compilefast.bench.variants import EAGER, FUSED, FUSED_PORTABLE, STOCK
 
 
 def headline_table(run: Run) -> Table:
@@ -40,6 +40,13 @@ def headline_table(run: Run) -> Table:
         if row.status != OK
     ]
     notes += tables.apart_notes(run) + tables.lossy_notes(run.rows)
+    notes += dict.fromkeys(
+        f"{row.workload.label}: its VAE decodes in fp32, as the checkpoint asks."
+        for row in run.rows
+        if row.vae_dtype == "fp32" != row.workload.dtype
+    )
+    if FUSED_PORTABLE in names:
+        notes.append(f"{FUSED_PORTABLE} has the kernels of other GPUs, but was timed on this hardware alone.")
     if embedded := dict.fromkeys(each.model for each in groups if each.model in TRANSFORMERS):
         notes.append(f"{', '.join(embedded)}: prompt embeddings are given, so no text encoder runs.")
     return Table(f"Denoising it/s on {run.environment.hardware}: {conditions}", header, lines, notes)

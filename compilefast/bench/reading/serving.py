@@ -2,13 +2,23 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
-from compilefast.bench.models.catalog import TRANSFORMERS
+from compilefast.bench.models.catalog import MODELS, TRANSFORMERS
 from compilefast.bench.reading import summary
 from compilefast.bench.reading.ratios import Ratio
 from compilefast.bench.reading.target import Target
 from compilefast.bench.results import OK, Row, Run, Serving, Timed
-from compilefast.bench.traffic import FIRST_IMAGE, LORA_RANK, NEW_LENGTH, NEW_LORA, NEW_SCALE, NEW_SIZE, SEEN
+from compilefast.bench.traffic import (
+    FIRST_IMAGE,
+    LORA_RANK,
+    NEW_ADAPTER_SCALE,
+    NEW_LENGTH,
+    NEW_LORA,
+    NEW_SCALE,
+    NEW_SIZE,
+    SEEN,
+)
 
 
 def rows_of(run: Run) -> list[tuple[Row, Serving]]:
@@ -44,6 +54,22 @@ def worst_extra_s(change: str, row: Row, with_changes: bool = True) -> float | N
     return max((extra for extra in extras if extra is not None), default=None)
 
 
+def another_lora_s(row: Row) -> float | None:
+    """The worst switch from one LoRA to another. The first LoRA is left out, as it adds layers."""
+    changes = row.serving.changes if row.serving and row.status == OK else []
+    switches = [new for old, new in pairwise(changes) if old.request.lora and new.request.change == NEW_LORA]
+    return max((extra for new in switches if (extra := extra_s(new, changes)) is not None), default=None)
+
+
+def recordings(kinds: tuple[str, ...], row: Row) -> float | None:
+    """All that these kinds of change caused."""
+    changes = row.serving.changes if row.serving and row.status == OK else []
+    counts = [
+        each.recordings for each in changes if each.request.change in kinds and each.recordings is not None
+    ]
+    return sum(counts) if counts else None
+
+
 def differing(row: Row) -> float | None:
     return sum(bool(check.fault) for check in row.serving.soak) if row.serving and row.serving.soak else None
 
@@ -63,12 +89,14 @@ def targets_of(row: Row) -> dict[str, Target[Row]]:
     """By the name of each figure's column in a frame."""
     is_transformer = row.workload.model in TRANSFORMERS
     limit = 1.5 if is_transformer else 2
+    has_adapter = row.workload.model in MODELS and MODELS[row.workload.model].has_adapter
+    is_made = {NEW_LENGTH: is_transformer, NEW_ADAPTER_SCALE: has_adapter}
     return {
         column: Target(
             f"first image {after}, over a warm one", partial(worst_extra_s, change), limit, "{:+.2f} s"
         )
         for column, (after, change) in _STALLS.items()
-        if is_transformer or change != NEW_LENGTH
+        if is_made.get(change, True)
     } | _TARGETS
 
 
@@ -77,6 +105,7 @@ _STALLS = {
     "new_length_s": ("at an unseen prompt length", NEW_LENGTH),
     "new_lora_s": ("after switching LoRA", NEW_LORA),
     "new_scale_s": ("after changing a scale", NEW_SCALE),
+    "new_adapter_scale_s": ("after changing an adapter's scale", NEW_ADAPTER_SCALE),
 }
 _TARGETS: dict[str, Target[Row]] = {
     "lora_speed_ratio": Target(

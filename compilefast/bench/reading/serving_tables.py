@@ -3,7 +3,6 @@
 import math
 from itertools import zip_longest
 
-from compilefast.bench.models.catalog import TRANSFORMERS
 from compilefast.bench.reading import serving, summary
 from compilefast.bench.reading.render import Table, number
 from compilefast.bench.reading.summary import Rows
@@ -27,11 +26,11 @@ def report(run: Run) -> list[Table]:
 
 
 def target_tables(run: Run) -> list[Table]:
-    """For the rows that were to have LoRAs and an endurance test: one of UNets, and one of transformers."""
-    groups: dict[bool, list[Row]] = {}
+    """For the rows that were to have LoRAs and an endurance test, one for each set of targets."""
+    groups: dict[tuple[str, ...], list[Row]] = {}
     for row in run.rows:
         if row.endurance_requests:
-            groups.setdefault(row.workload.model in TRANSFORMERS, []).append(row)
+            groups.setdefault(tuple(serving.targets_of(row)), []).append(row)
     return [_target_table(tested, run) for tested in groups.values()]
 
 
@@ -73,14 +72,15 @@ def change_table(label: str, row: Row, measured: Serving) -> Table:
     for timed in measured.changes:
         if (extra := serving.extra_s(timed, measured.changes)) is not None:
             seconds = (f"{ms / 1000:.2f}" for ms in (timed.setup_ms, timed.wall_ms))
-            lines.append([timed.request.change, timed.request.describe(), *seconds, f"{extra:+.2f}"])
+            figures = *seconds, f"{extra:+.2f}", number(timed.recordings, "d")
+            lines.append([timed.request.change, timed.request.describe(), *figures])
     notes = [] if row.status == OK else [f"{row.variant}: {row.status}"]
     if (adapted := serving.with_lora(row)) and row.status == OK:
         notes.append(
             f"{summary.it_per_s(adapted):.1f} it/s with an unfused rank-{LORA_RANK} LoRA, and "
             f"{summary.it_per_s(row):.1f} with none: {serving.lora_speed(row)}."
         )
-    header = ["change", "to", "diffusers' own s", "first image s", "over warm s"]
+    header = ["change", "to", "diffusers' own s", "first image s", "over warm s", "recordings"]
     title = f"{label}, {row.variant}: the first image after a change, {weights_of([row])}"
     return Table(title, header, lines, notes, text_columns=2)
 

@@ -28,4 +28,7 @@ class Target(Generic[Source]):
     def cell(self, source: Source) -> str:
         if (value := self.measure(source)) is None:
             return "not measured"
-        return self.spec.format(value) + ("" if self.is_met(source) else " (missed)")
+        if self.is_met(source):
+            return self.spec.format(value)
+        rounds_to_limit = self.spec.format(value) == self.spec.format(self.limit)
+        return f"{self.spec.format(value)} ({'just missed' if rounds_to_limit else 'missed'})"

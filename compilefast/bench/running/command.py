@@ -109,7 +109,7 @@ def _plan(
         # With `--resume`, a `--redo` that was cut off goes on rather than begins again.
         plan.resume(earlier, record, cases, redo=not arguments.resume, retry_failed=arguments.retry_failed)
     path = arguments.output or DEFAULT_FOLDER / f"{datetime.now():%Y%m%d-%H%M%S}-{record.id[:4]}.json"
-    ledger = Ledger(earlier or record, path, arguments.profile, settings.breakdown)
+    ledger = Ledger(earlier or record, path, arguments.profile, settings.breakdown, settings.start_alone)
     return ledger, plan.jobs_for(cases, ledger)
 
 

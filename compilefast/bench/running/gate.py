@@ -68,7 +68,7 @@ def endurance_checks(
         stale = errors_of(eager["stale"][index], *references) if index in eager["stale"] else {}
         fault = why_inaccurate(errors)
         if not fault and stale and not why_inaccurate(stale):
-            fault = "the LoRA before this one would have passed too, so there is nothing to judge by"
+            fault = "the LoRA or scale before this one would have passed too, so there is nothing to judge by"
         checks.append(Checked(request, own["reserved_bytes"][index], errors, stale, fault or ""))
     return checks
 

@@ -83,6 +83,10 @@ class Job:
         return self.variant.startup == "minutes"
 
     @property
+    def starts_alone(self) -> bool:
+        return self.ledger.start_alone and self.role in MEASURED
+
+    @property
     def next_command(self) -> str | None:
         """None once it is prepared."""
         own = _ROLES[self.role][0]

@@ -30,8 +30,10 @@ from compilefast.bench.variants import EAGER
 
 
 class Ledger:
-    def __init__(self, run: Run, path: Path, profile: bool = False, breakdown: bool = True) -> None:
-        self.run, self.path = run, path
+    def __init__(
+        self, run: Run, path: Path, profile: bool = False, breakdown: bool = True, start_alone: bool = False
+    ) -> None:
+        self.run, self.path, self.start_alone = run, path, start_alone
         self.wants_profile, self.wants_breakdown = profile, breakdown and run.environment.device == "cuda"
         self.top_kernels: list[tuple[Row, Any]] = []
         # For its workers' logs and compile caches. It outlives an interrupted run, for `--resume`.

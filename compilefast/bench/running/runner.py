@@ -14,7 +14,7 @@ from compilefast.bench.results import CANNOT_RUN, OK, OUT_OF_MEMORY, PENDING, Ro
 from compilefast.bench.running import admission, process
 from compilefast.bench.running.admission import GIB
 from compilefast.bench.running.jobs import MEASURED, REFERENCES, Job
-from compilefast.bench.variants import FUSED, FUSED_FP8
+from compilefast.bench.variants import FUSED, FUSED_FP8, FUSED_PORTABLE
 
 MAX_WORKERS = 40  # each takes a GiB of the host's memory, whose limit a container may not show
 BREAKDOWN_TIMEOUT_S = 20  # for the profiler; time for the image is added
@@ -68,7 +68,10 @@ class Runner:
         # Spare cores import torch for later jobs, which takes seconds and no GPU memory.
         if any(job.admitted for job in self._busy()):
             for job in self.jobs:
-                if job.worker is None and len(self._busy()) < 0.75 * self.max_busy and self._host_has_room():
+                has_room = (
+                    job.worker is None and len(self._busy()) < 0.75 * self.max_busy and self._host_has_room()
+                )
+                if has_room and not self._must_take_turns(job):
                     self._ask(job)
         for job in (busy := self._busy()):
             if job.next_command == "start":
@@ -79,6 +82,9 @@ class Runner:
             is_quick = other.role in MEASURED and not other.compiles_for_minutes
             return is_quick and other.next_command in ("start", "check")
 
+        together = [job, *self._busy()]
+        if len(together) > 1 and any(each.starts_alone and each.next_command == "start" for each in together):
+            return True
         is_measured = job.ledger.run.caches != "shared" and is_quick_start(job)
         return is_measured and sum(map(is_quick_start, self._busy())) >= admission.MAX_QUICK_STARTS
 
@@ -108,7 +114,8 @@ class Runner:
             variables["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
             variables["TRITON_CACHE_DIR"] = str(folder / "triton")
         # A serving run's only slow compile gets every core, as it would on a server.
-        gets_every_core = job.serves and sum(other.compiles_for_minutes for other in self.jobs) < 2
+        is_only_compile = job.serves and sum(other.compiles_for_minutes for other in self.jobs) < 2
+        gets_every_core = is_only_compile or job.starts_alone
         if self.max_busy > 1 and not gets_every_core and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
             variables["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, (run.environment.cores or 1) // 4))
         return variables
@@ -187,7 +194,9 @@ class Runner:
             if (kernels := self._call(job, "profile", trace=str(trace.resolve()))) is not None:
                 ledger.top_kernels.append((row, kernels))
                 self.say(f"{job.name}: wrote {trace}")
-        is_wanted = ledger.wants_breakdown and row.variant in (FUSED, FUSED_FP8) and not job.serves
+        is_wanted = (
+            ledger.wants_breakdown and row.variant in (FUSED, FUSED_FP8, FUSED_PORTABLE) and not job.serves
+        )
         if is_wanted and job.worker and row.status == OK:
             job.worker.timeout_s = BREAKDOWN_TIMEOUT_S + 4 * row.samples[-1].wall_ms / 1000
             row.breakdown = self._call(job, "breakdown")

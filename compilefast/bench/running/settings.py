@@ -17,7 +17,7 @@ from compilefast.bench.running import prompts, splits
 from compilefast.bench.traffic import ENDURANCE_MULTIPLE, ENDURANCE_REQUESTS
 from compilefast.bench.variants import SETUPS, VARIANTS, Variant, checked_setup
 
-SERVING_MODELS = ("sd15", "sd21", "controlnet", "sdxl", *TRANSFORMERS)
+SERVING_MODELS = ("sd15", "sd21", "controlnet", "sdxl", "sdxl-ip-adapter", "sdxl-union", *TRANSFORMERS)
 MAX_STEPS = 999
 
 Check = Callable[[Any], Any]
@@ -32,6 +32,7 @@ class Settings:
     requests: int = ENDURANCE_REQUESTS
     prompts: list[str] = field(default_factory=lambda: list(prompts.BUILT_IN))
     breakdown: bool = True
+    start_alone: bool = False
     suite: str | None = None
 
 
@@ -145,6 +146,7 @@ RUN_KEYS = {
     "prompts": Key(prompts.checked, "a text file with one prompt a line, a JSON list or a CSV"),
     "requests": Key(_whole(20, 1000, ENDURANCE_MULTIPLE), "in a serving row's endurance test (default: 200)"),
     "breakdown": Key(boolean, "sort the fused rows' GPU time by kind of kernel (default: on)", _SWITCH),
+    "start_alone": Key(boolean, "make each first image while no other worker is busy", _SWITCH),
 }
 RANK_KEYS = {
     "ranks": Key(_whole(2, splits.MAX_RANKS), "add a variant: fused on so many ranks, started by torchrun"),

@@ -1,4 +1,4 @@
-"""Seeded random LoRAs, which go into a pipeline through diffusers' own methods."""
+"""Seeded random LoRAs and the scales of adapters, which go into a pipeline through diffusers' own methods."""
 
 from typing import Any
 
@@ -25,12 +25,16 @@ class Loras:
         self._dtype = dtype
         self._loaded: set[int] = set()
         self._active: tuple[int | None, float] = (None, 1.0)
+        self.adapter_scale = 1.0  # a ControlNet's has to be given to the call
 
     def differ_from(self, request: Request) -> bool:
-        return (request.lora, request.scale) != self._active
+        return (request.lora, request.scale) != self._active or request.adapter_scale != self.adapter_scale
 
     def set_for(self, request: Request, pipe: Any) -> None:
-        if not self.differ_from(request):
+        if request.adapter_scale != self.adapter_scale and not hasattr(pipe, "controlnet"):
+            pipe.set_ip_adapter_scale(request.adapter_scale)
+        self.adapter_scale = request.adapter_scale
+        if (request.lora, request.scale) == self._active:
             return
         if request.lora is None:
             pipe.unload_lora_weights()  # even a disabled one costs time

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from compilefast.api import component_reports
 from compilefast.bench.models.catalog import DENOISERS
 from compilefast.bench.models.pipelines import images_of, pipelines_of
 from compilefast.bench.worker.internals import float_tensors, map_tensors
 from compilefast.bench.worker.patching import calls_intercepted, intercepted
+from compilefast.engines.accelerator import accelerator_of
 
 # The second step shows whether work that is reused between steps is right.
 CHECKED_STEPS = 2
@@ -75,7 +75,7 @@ class Probe:
             kwargs |= {key: map_tensors(noise, kwargs[key]) for key in _SAMPLE_NAMES if key in kwargs}
             with counter or nullcontext():
                 output = module(*args, **kwargs)
-            if name == "controlnet" and component_reports(module):
+            if (compiled := accelerator_of(module)) and compiled.role.feeds_unet:
                 # As compilefast gives them to a pipeline's own call, so that the timed UNet is judged.
                 output = map_tensors(lambda part: part.contiguous(memory_format=torch.channels_last), output)
             self._latest[name] = output, counter.get_total_flops() if counter else 0

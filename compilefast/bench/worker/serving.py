@@ -83,7 +83,7 @@ class ServingSession(Session):
             return self._expected(with_stale=False)
 
     def _expected(self, with_stale: bool) -> dict[str, Any]:
-        """The endurance test's outputs and, at each switch, what the LoRA before it would have given."""
+        """The endurance test's outputs and, at each switch, what the settings before it would have given."""
         outputs, stale = [], {}
         for seed, request in enumerate(traffic.endurance(self.workload, self.requests)):
             if self._loras.differ_from(request):
@@ -104,8 +104,11 @@ class ServingSession(Session):
         self._loras.set_for(request, self.model)
         timing.synchronize(self.device)
         setup_ms = 1000 * (time.perf_counter() - begun)
+        before = self._activity()
         sample, finite, _ = timing.time_call(self.model, self._request_kwargs(request, seed), self.device)
-        return Timed(request, sample.wall_ms, setup_ms, finite)
+        return Timed(
+            request, sample.wall_ms, setup_ms, finite, recordings=(self._activity() - before)["compiles"]
+        )
 
     def _outputs(self, request: Request, seed: int) -> dict[str, np.ndarray]:
         kwargs = self._request_kwargs(request, seed, steps=traffic.ENDURANCE_STEPS)
@@ -119,6 +122,8 @@ class ServingSession(Session):
         kwargs = self._kwargs(
             seed, height=request.height, width=request.width, tokens=request.tokens, **changes
         )
+        if hasattr(models.pipelines_of(self.model)[0], "controlnet"):
+            kwargs["controlnet_conditioning_scale"] = self._loras.adapter_scale
         if request.call_scale is not None:
             taken = inspect.signature(models.pipelines_of(self.model)[0].__call__).parameters
             kwargs |= {

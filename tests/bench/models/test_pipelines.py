@@ -38,7 +38,8 @@ def image_of(model, name, **options):
 
 def tiered(names):
     """SD3.5 computes its table of positions even on the meta device, which takes many seconds."""
-    return [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "sd35-medium")) for name in names]
+    rare = "sd35-medium", "sdxl-turbo", "sdxl-ip-adapter", "sdxl-union"
+    return [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in rare)) for name in names]
 
 
 @pytest.mark.slow
@@ -67,6 +68,13 @@ def test_two_builds_give_one_image_and_the_prompt_moves_it(name):
     model = models.build(name, tiny=True)
     assert np.array_equal(first, image_of(model, name))
     assert np.abs(first - image_of(model, name, prompt="something else")).max() > 1e-3
+
+
+def test_turbo_takes_one_step_from_pure_noise_with_no_guidance():
+    pipe, calls = models.build("sdxl-turbo", tiny=True), []
+    pipe.unet.register_forward_pre_hook(lambda _, args: calls.append((len(args[0]), int(args[1]))))
+    image_of(pipe, "sdxl-turbo", steps=1)
+    assert calls == [(1, 999)]
 
 
 def test_no_parameter_is_constant():

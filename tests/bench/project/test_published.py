@@ -55,6 +55,19 @@ def test_publishing_keeps_the_rest_of_the_readme_and_notices_new_results(bench, 
     assert bench("publish", "--root", tmp_path, "--check")[0] == 1
 
 
+def test_a_block_is_empty_until_its_result_file_is_there(tmp_path):
+    flux = results.Workload("flux", 1024, 1024, 8, dtype="bf16", scheduler="published")
+    empty = "\n".join([*publish.markers("headline"), *publish.markers("transformers")])
+    (readme := tmp_path / "README.md").write_text(empty)
+    saved(tmp_path / "results" / "h100.json", row("fused", 250))
+    assert publish.pages(tmp_path)[readme].endswith("\n".join(publish.markers("transformers")))
+    for name in publish._SECTIONS.keys() - {"h100", "h100-noise"}:
+        saved(tmp_path / "results" / f"{name}.json", row("torch-compile", 500, flux), row("fused", 400, flux))
+    pages = publish.pages(tmp_path)
+    assert "| flux, 1024x1024, 8 steps | 20.0 | 25.0 | 1.25x" in pages[readme]
+    assert "## Transformers" in pages[tmp_path / "docs" / "results.md"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",  # the counts workflow checks them all

@@ -34,6 +34,8 @@ def serving_row(variant="fused", size_ms=700, lora_wall_ms=303, peak=1020, **fie
 def test_each_target_is_shown_with_its_figure(bench, tmp_path):
     file = saved(tmp_path / "run.json", serving_row())
     targets = bench("report", file, "--targets", "--format", "markdown")[1]
+    targets, own_aims = targets.split("\n**Speed targets")
+    assert "| at most +0.40 s | +1.20 s (missed) |" in own_aims
     figures = [line.split(" | ")[-1].strip("\\ |") for line in targets.splitlines() if "| at " in line]
     assert figures == ["+0.70 s", "+1.20 s", "+2.50 s (missed)", "0.990x", "0", "+2.0%", "0"]
     assert "200 requests over 40 sizes and 5 LoRAs" in targets

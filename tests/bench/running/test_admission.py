@@ -33,7 +33,8 @@ def test_the_headline_run_on_an_80_gb_card():
         "sdxl-refiner inductor (cold)",
     ]
     assert all(memory_needed(wave) <= 77.5 * GIB for wave in order)
-    for model in ("sd15", "sd21", "controlnet", "sdxl", "sdxl-refiner"):
+    rows = {"sd15": 7, "sd21": 7, "controlnet": 6, "sdxl": 7, "sdxl-refiner": 5, "sdxl-turbo": 3}
+    for model, count in rows.items():
         places = [
             (job.role, index)
             for index, wave in enumerate(order)
@@ -41,8 +42,9 @@ def test_the_headline_run_on_an_80_gb_card():
             if job.workload.model == model
         ]
         timed = [index for role, index in places if role == "timed"]
-        assert len(timed) == (5 if model == "sdxl-refiner" else 6)
-        assert len(set(timed)) == 1
+        assert len(timed) == count
+        apart = [job.name for wave in order[timed[0] + 1 :] for job in wave if job.workload.model == model]
+        assert apart == (["sdxl xformers"] if model == "sdxl" else [])  # a seventh copy does not fit
         assert max(index for role, index in places if role != "timed") < timed[0]
 
 
@@ -57,7 +59,7 @@ def test_a_small_card_splits_a_model_but_keeps_the_close_races_together():
     order = waves(jobs_of("headline", caches="shared", models=["sd15"]), 19 * GIB)
     assert [[job.variant.name for job in wave] for wave in order][1:] == [
         ["torch-compile", "inductor", "fused", "fused-fp8"],
-        ["eager", "xformers"],
+        ["eager", "xformers", "fused-portable"],
     ]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from compilefast.bench import results
-from compilefast.bench.project import publish
+from compilefast.bench.project import publish, targets
 from compilefast.bench.reading import overview, render
 from compilefast.bench.results import CRASHED, OUT_OF_MEMORY, TIMED_OUT
 from compilefast.bench.running import environment, plan
@@ -33,9 +33,9 @@ def test_joined_runs_prepare_together_and_are_timed_apart(machine, bench, monkey
     assert bench(*words.split())[0] == 0
     runs = [ledger.run for ledger in ledgers.values()]
     assert [(run.suite, run.rounds, len(run.rows)) for run in runs] == [
-        ("headline", 2, 29),
+        ("headline", 2, 35),
         ("serving", 2, 4),
-        ("targets", 3, 10),
+        ("targets", 3, 14),
     ]
     for run in runs:
         assert {(row.status, len(row.samples)) for row in run.rows} == {("ok", run.rounds)}
@@ -45,10 +45,23 @@ def test_joined_runs_prepare_together_and_are_timed_apart(machine, bench, monkey
     timed = [command for command in history if command.name in TIMED_COMMANDS]
     assert not any(overlap(one, other) for one in timed for other in history)
     profiled = [command for command in history if command.name == "breakdown"]
-    assert len(profiled) == sum(bool(row.breakdown) for run in runs for row in run.rows) == 14
+    assert len(profiled) == sum(bool(row.breakdown) for run in runs for row in run.rows) == 20
     assert not any(
         one.workload == other.workload and one.end > other.start for one in timed for other in profiled
     )
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_first_image_can_have_the_machine_to_itself(machine, bench, alone):
+    words = f"--suite startup --{'' if alone else 'no-'}start-alone -o a.json --and --suite noise -o b.json"
+    assert bench(*words.split())[0] == 0
+    starts = [each for each in machine.history if each.name == "start" and each.workload.model != "sd15"]
+    assert len(starts) == 6
+    assert any(overlap(one, other) for one in starts for other in machine.history) != alone
+    run = results.read("a.json")
+    judged = [line for table in targets.speed_tables(run) for line in table.rows if "alone" in line[1]]
+    assert len(judged) == sum(not row.prepared_beside for row in run.rows)
+    assert (len(judged) == 4) == alone
 
 
 def test_two_runs_of_one_workload_keep_their_own_files_and_resume(machine, bench):

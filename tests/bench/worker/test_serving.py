@@ -61,6 +61,8 @@ def test_a_run_measures_every_target_though_a_reference_first_ran_out_of_memory(
     assert [sample.seed for sample in fused.serving.lora_samples] == [1, 2]
     assert (len(fused.serving.soak), fused.serving.soak_fallbacks) == (20, {})
     assert fused.rewrites["merge_lora"]
+    new_size, again = fused.serving.changes[:2]
+    assert new_size.recordings > 0 == again.recordings
     asked = local_workers.asked
     assert asked.index("stream") > max(asked.index("endurance"), asked.index("fp32_endurance"))
     assert "requests 20, and this run 40" in bench(*words, "--resume", "--requests", "40")[2]
@@ -98,6 +100,20 @@ def test_a_transformers_run_measures_every_target(bench, model):
     words = ["--suite", "serving-transformers", "--device", "cpu", "--models", model, "--steps", "2"]
     code, output, _ = bench(*words, "--dtype", "bf16")
     assert code == 0 and "unseen prompt length" in output and "not measured" not in output
+
+
+@pytest.mark.parametrize(
+    "model", ["sdxl-ip-adapter", "sdxl-union", pytest.param("controlnet", marks=pytest.mark.exhaustive)]
+)
+def test_an_adapters_scale_reaches_the_model_and_is_in_the_endurance_test(model):
+    workload = workload_of({"model": model, "kind": "serving"}, "cpu")
+    session, outputs = session_of(workload, VARIANTS["eager"]), []
+    plain, scaled = results.Request(64, 64), traffic.changes(workload)[0]
+    for request in (plain, scaled, plain):
+        session._loras.set_for(request, session.model)
+        outputs.append(session._outputs(request, seed=0)["unet"].tobytes())
+    assert outputs[0] == outputs[2] != outputs[1]
+    assert len({(each.scale, each.adapter_scale) for each in traffic.endurance(workload, 20)}) == 3
 
 
 def test_the_rounds_take_turns_between_one_lora_and_none_at_all(monkeypatch):
