@@ -1,4 +1,4 @@
-"""Each shipped suite runs to its end on the CPU, so that no time on a GPU is lost to a fault of the harness."""
+"""Each shipped suite runs to its end on the CPU, so that a fault of the harness costs no time on a GPU."""
 
 import pytest
 
