@@ -4,6 +4,7 @@ from collections import deque
 
 from compilefast.engines.examiner import Key
 from compilefast.errors import Deferred
+from compilefast.guard.snapshot import Snapshot
 from compilefast.guard.walk import Row, first_difference
 
 _MOST_UNPAID = 16
@@ -14,24 +15,26 @@ _REPLAYS_THAT_PAY = 4
 class History:
     def __init__(self, once_an_image: bool = False) -> None:
         self._once_an_image = once_an_image  # then a size is worth a recording however rarely it comes
-        self._latest: tuple[Key, list[Row]] | None = None
+        self._latest: tuple[Key, list[Row], bytes] | None = None  # with the adapters' ranks
         self._unpaid = 0.0
         self._paid_by_replay = 1.0
         self._shapes: list[tuple[int, ...]] = []  # of the latest call that needed a recording
         self._passed_over: deque[Key] = deque(maxlen=2 * _REPLAYS_THAT_PAY)
 
-    def ran(self, key: Key, rows: list[Row], is_replay: bool) -> None:
-        self._latest = key, rows
+    def ran(self, key: Key, snapshot: Snapshot, is_replay: bool) -> None:
+        self._latest = key, snapshot.rows, snapshot.weights.ranks
         self._unpaid = max(0.0, self._unpaid - self._paid_by_replay) if is_replay else self._unpaid + 1
 
-    def cause(self, key: Key, rows: list[Row]) -> str:
+    def cause(self, key: Key, snapshot: Snapshot) -> str:
         """What sets this call apart from the one before it."""
         if self._latest is None:
             return "the first call"
-        before, rows_before = self._latest
+        before, rows_before, ranks_before = self._latest
         found = []
         if key.structure != before.structure:
-            found.append(f"the module changed ({first_difference(rows_before, rows)})")
+            found.append(f"the module changed ({first_difference(rows_before, snapshot.rows)})")
+        elif snapshot.weights.ranks != ranks_before:
+            found.append("a LoRA of another rank")
         for words, old, new in (
             ("other arguments", before.signature.arguments, key.signature.arguments),
             ("other settings", before.signature.switches, key.signature.switches),
@@ -39,7 +42,7 @@ class History:
         ):
             if names := sorted({entry[0] for entry in set(old) ^ set(new)}):  # type: ignore[index]
                 found.append(f"{words} ({', '.join(names)})")
-        return "; ".join(found) or "other values read on the host, or a smaller budget"
+        return "; ".join(found) or "other values or scales read on the host, or a smaller budget"
 
     def require_prospect(self, key: Key, cause: str, shapes: list[tuple[int, ...]]) -> None:
         """A recording takes as long as many eager calls. Stop making them for calls that never recur."""

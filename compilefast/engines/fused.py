@@ -105,7 +105,7 @@ class FusedEngine:
         self._role.prepare(module, call.arguments[1])
         snapshot = self.examiner.snapshot(module)
         key = self.examiner.key(snapshot, call, occasion.terms)
-        cause = self._history.cause(key, snapshot.rows)
+        cause = self._history.cause(key, snapshot)
         if original.before is None:
             self._history.require_prospect(key, cause, [tensor.shape for tensor in call.tensors])
             try:
@@ -120,7 +120,7 @@ class FusedEngine:
             key = self.examiner.key(snapshot, call, occasion.terms)
         record = functools.partial(self.examiner.record, module, snapshot, occasion.terms.shares_blocks)
         result = run_first(self._runner, key, record, snapshot.weights, call, original, occasion)
-        self._history.ran(key, snapshot.rows, is_replay=False)
+        self._history.ran(key, snapshot, is_replay=False)
         self._counters.log_recording(
             f"{self._path}: {cause}" if self._path else cause, time.perf_counter() - started
         )
@@ -128,4 +128,4 @@ class FusedEngine:
 
     def _replayed(self, key: Key, snapshot: Snapshot, call: Call) -> None:
         self.examiner.settled(call)
-        self._history.ran(key, snapshot.rows, is_replay=True)
+        self._history.ran(key, snapshot, is_replay=True)

@@ -86,10 +86,8 @@ class InductorEngine:
             self._remember(key, None)
         result = self._run_compiled(module, snapshot, call, occasion.layout)
         if self._counters.events["compiles"] > compiles:
-            self._counters.log_recording(
-                self._history.cause(key, snapshot.rows), time.perf_counter() - started
-            )
-        self._history.ran(key, snapshot.rows, is_replay=True)
+            self._counters.log_recording(self._history.cause(key, snapshot), time.perf_counter() - started)
+        self._history.ran(key, snapshot, is_replay=True)
         self.examiner.settled(call)
         return result
 

@@ -104,6 +104,26 @@ def test_a_lora_that_is_loaded_later():
         assert rewrites["merge_lora"]
 
 
+def with_other_scales(rank, disable):
+    eager, pipe = tiny("sd15"), tiny("sd15")
+    for each in (eager, pipe):
+        each.load_lora_weights(adapter("sd15", 1))
+    compilefast.compile(pipe, parallel=Parallel(patches=2), strict=True, disable=disable)
+    first, recordings = image(pipe, "sd15", seed=rank), compilefast.stats(pipe).compiles
+    for each in (eager, pipe):
+        each.set_adapters(each.get_active_adapters(), [0.5])
+    found, expected = image(pipe, "sd15", seed=rank), image(eager, "sd15")
+    return distance(found, expected), distance(first, expected), compilefast.stats(pipe).compiles - recordings
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("disable", [[], ["merge_lora"]])
+def test_a_new_scale_costs_no_recording(disable):
+    for error, effect, recordings in on_ranks(2, with_other_scales, disable):
+        assert error < ROUNDING < effect / 100
+        assert recordings == 0
+
+
 def in_fp8(rank):
     fp8.why_unfit, fp8_blocks.BREAK_EVEN_WIDTH = lambda device=None: None, 0
     pipe = tiny("flux")

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 
 import compilefast
+from compilefast.api import component_reports
 from tests.conformance.building import make, moved
 from tests.conformance.inputs import Draw
 from tests.conformance.likeness import differences
@@ -81,6 +82,8 @@ def test_a_lora_that_is_not_merged_has_free_scales_but_its_own_rank(twins):
     pair.check()
     assert pair.stats.compiles == before + 1
     assert pair.stats.rewrites["low_rank"]
+    (report,) = component_reports(pair.fast.unet)
+    assert report.recordings[-1].cause == "a LoRA of another rank"
 
 
 @pytest.mark.slow
