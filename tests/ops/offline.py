@@ -4,6 +4,7 @@ import contextlib
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -59,12 +60,9 @@ def variants_for(architecture):
 
 def resources(kernel):
     """Registers and bytes of stack (spills) of one thread."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        report = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
     return int(registers), int(stack)
 

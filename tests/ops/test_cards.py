@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from compilefast.ops import dispatch, fp8
+from compilefast.ops import dispatch, fp8, toolchain
 from tests.ops import cases, models, plain_cases
 from tests.ops.catalog import model_cases
 from tests.ops.fp8 import cases as fp8_cases
@@ -59,7 +59,10 @@ def test_every_kernel_of_an_image_fits(architecture, model, monkeypatch):
             models.run_image(model, precision=precision)
 
     monkeypatch.setattr(fp8, "why_unfit", lambda device=None: None)
-    assert misfits(architecture, run) == []
+    found = misfits(architecture, run)
+    if found == [("conv_kernel", 196672, 112)] and not toolchain.IS_TESTED_RELEASE:
+        pytest.xfail("Triton 3.8 spills 112 bytes in Hopper's convolution in bf16, and 3.6 none")
+    assert found == []
 
 
 @pytest.mark.exhaustive
