@@ -276,8 +276,8 @@ class Walk:
 
 def ignored_on(rules: Rules, is_root: bool) -> tuple[str, ...]:
     library = rules.library
-    unread = library.bookkeeping + (library.adapter_records if rules.takes_views else ())
-    return (*unread, *library.wrapping, "forward") if is_root else unread
+    records = library.adapter_records if rules.takes_views else ()
+    return (*library.bookkeeping, *library.wrapping, *records, "forward") if is_root else library.bookkeeping
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 import compilefast
 from compilefast.api import component_reports
@@ -125,6 +125,25 @@ def test_with_a_model_that_is_split_into_regions(twins):
     pair.apply(load(adapter("sd15", 1)))
     pair.apply(lambda pipe: pipe.unet.conv_in.register_forward_hook(lambda *_: None))
     check_free(pair, weigh("a", 0.4), of_call(0.5), load(adapter("sd15", 2), "b"), **of_call(0.9))
+
+
+@pytest.mark.slow
+def test_a_peft_model_follows_the_adapters_that_each_image_of_a_batch_names(device):
+    def wrapped():
+        torch.manual_seed(0)
+        config = LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+        model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()), config, "a")
+        model.add_adapter("b", config)
+        return model.to(device).eval()
+
+    eager, fast, x = wrapped(), compilefast.compile(wrapped()), torch.randn(2, 8, device=device)
+    for active, names in (("a", None), ("b", None), ("b", ["a", "b"]), ("a", ["a", "b"]), ("a", ["b", "b"])):
+        arguments = {"adapter_names": names} if names else {}
+        for model in (eager, fast):
+            model.set_adapter(active)
+        for _ in range(2):
+            with torch.no_grad():
+                torch.testing.assert_close(fast(x, **arguments), eager(x, **arguments))
 
 
 def test_alike_blocks_each_keep_their_own_scale(device):
