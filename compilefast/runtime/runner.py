@@ -137,6 +137,9 @@ class Runner:
                     values, lasting=None if execution.graphs else [*execution.own_tensors(), *given]
                 )
             del values
+            if execution.runs == 1:  # Kernels on trial have had their verdict only now.
+                for note in notes_on(program, self._wants_graphs(program, occasion)):
+                    self._counters.note(*note)
             opens = execution.graphs and program.stages.has_opening
             self._idle_since = now(program.device) if program.device and opens else None
             self._executions.keep(execution, weights, occasion, self.programs.most * self._sets_of_weights)
@@ -178,16 +181,16 @@ class Runner:
             message = f"memory ran out, so the budget for derived weights is down to {most / 2**30:.2f} GiB"
             self._counters.note("out of memory", message, warn=True)
 
-    def _start(self, program: Program, weights: Weights, call: Call, occasion: Occasion) -> Execution:
+    def _wants_graphs(self, program: Program, occasion: Occasion) -> bool:
         graphs = occasion.terms.graphs
-        wants_graphs = self._options.cuda_graphs and (
+        return self._options.cuda_graphs and (
             graphs == "always" or (graphs == "if short" and program.is_short)
         )
-        for note in notes_on(program, wants_graphs):
-            self._counters.note(*note)
+
+    def _start(self, program: Program, weights: Weights, call: Call, occasion: Occasion) -> Execution:
         derived, _ = self._sizes.get(occasion.owner, (0, 0))
         self._sizes[occasion.owner] = max(derived, program.budget.spent), weights.nbytes
-        return Execution(program, call, occasion, self._buffers, wants_graphs)
+        return Execution(program, call, occasion, self._buffers, self._wants_graphs(program, occasion))
 
     def _execute(
         self, execution: Execution, weights: Weights, call: Call, occasion: Occasion
