@@ -40,7 +40,12 @@ def test_fits_the_card_and_moves_16_bytes_at_a_time(name, architecture):
     ptx = kernel.asm["ptx"]
     assert kernel.metadata.shared <= CARDS[architecture].shared_memory
     assert resources(kernel)[1] <= 64  # GroupNorm, held to two programs an SM, parks a few addresses.
-    if "cp.async.bulk.tensor" not in ptx:
+    if kernel.name == "_plain_geglu_kernel":
+        # Its operands come by asynchronous copies. Each thread itself loads just one value of the bias.
+        assert set(re.findall(r"cp\.async\.c\S+ [^,]+,[^,]+, (\w+)", ptx)) == {"0x10"}
+        assert re.findall(r"ld\.global\S*", ptx) == ["ld.global.b16"]
+        assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
+    elif "cp.async.bulk.tensor" not in ptx:
         assert "ld.global.v4.b32" in ptx and "st.global.v4.b32" in ptx
         assert not re.search(r"(ld|st)\.global\.b16", ptx)
     if architecture == 90:

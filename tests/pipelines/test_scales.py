@@ -132,12 +132,13 @@ def test_a_peft_model_follows_the_adapters_that_each_image_of_a_batch_names(devi
     def wrapped():
         torch.manual_seed(0)
         config = LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
-        model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()), config, "a")
-        model.add_adapter("b", config)
+        model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()), config, "first")
+        model.add_adapter("second", config)
         return model.to(device).eval()
 
     eager, fast, x = wrapped(), compilefast.compile(wrapped()), torch.randn(2, 8, device=device)
-    for active, names in (("a", None), ("b", None), ("b", ["a", "b"]), ("a", ["a", "b"]), ("a", ["b", "b"])):
+    both = ["first", "second"]
+    for active, names in zip(both * 3, (None, None, both, both, ["second"] * 2), strict=False):
         arguments = {"adapter_names": names} if names else {}
         for model in (eager, fast):
             model.set_adapter(active)
