@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 import compilefast
 from compilefast.api import component_reports
+from compilefast.bench.models import ip_adapter
 from tests.conformance.building import make, moved
 from tests.conformance.inputs import Draw
 from tests.conformance.likeness import differences
@@ -31,17 +32,17 @@ def of_call(scale):
     return {"cross_attention_kwargs": {"scale": scale}}
 
 
-def check_free(pair, *changes, module=None, **arguments):
+def check_free(pair, *changes, **arguments):
     """Each change moves the image, is followed, and costs no recording."""
     previous = pair.check(**arguments)
-    recordings = compilefast.stats(module or pair.fast).compiles
+    recordings = compilefast.stats(pair.fast).compiles
     for change in changes:
         if not isinstance(change, dict):
             pair.apply(change)
         current = pair.check(**arguments | (change if isinstance(change, dict) else {}))
         assert distance(current, previous) > VISIBLE
         previous = current
-    assert compilefast.stats(module or pair.fast).compiles == recordings
+    assert compilefast.stats(pair.fast).compiles == recordings
 
 
 def test_lora_scales_in_every_form(twins):
@@ -172,15 +173,7 @@ def test_alike_blocks_each_keep_their_own_scale(device):
 
 
 def load_ip_adapter(pipe):
-    widths = [m.to_k.out_features for n, m in pipe.unet.named_modules() if n.endswith("attn2")]
-    layers = {
-        f"{2 * index + 1}.to_{part}_ip.weight": torch.randn(width, 32) / 4
-        for index, width in enumerate(widths)
-        for part in "kv"
-    }
-    projection = {"proj.weight": torch.randn(4 * 32, 16), "proj.bias": torch.randn(4 * 32)}
-    projection |= {"norm.weight": torch.ones(32), "norm.bias": torch.zeros(32)}
-    pipe.unet._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": layers}])
+    ip_adapter.load_into(pipe, tiny=True)
 
 
 def ip_scale(value):

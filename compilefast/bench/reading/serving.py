@@ -54,16 +54,20 @@ def worst_extra_s(change: str, row: Row, with_changes: bool = True) -> float | N
     return max((extra for extra in extras if extra is not None), default=None)
 
 
+def _changes_of(row: Row) -> list[Timed]:
+    return row.serving.changes if row.serving and row.status == OK else []
+
+
 def another_lora_s(row: Row) -> float | None:
     """The worst switch from one LoRA to another. The first LoRA is left out, as it adds layers."""
-    changes = row.serving.changes if row.serving and row.status == OK else []
+    changes = _changes_of(row)
     switches = [new for old, new in pairwise(changes) if old.request.lora and new.request.change == NEW_LORA]
     return max((extra for new in switches if (extra := extra_s(new, changes)) is not None), default=None)
 
 
 def recordings(kinds: tuple[str, ...], row: Row) -> float | None:
     """All that these kinds of change caused."""
-    changes = row.serving.changes if row.serving and row.status == OK else []
+    changes = _changes_of(row)
     counts = [
         each.recordings for each in changes if each.request.change in kinds and each.recordings is not None
     ]
