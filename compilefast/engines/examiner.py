@@ -206,7 +206,7 @@ def _record_with_dials(module: nn.Module, weights: Weights, call: Call) -> Recor
     forward = functools.partial(type(module).forward, module)
     if not weights.scales.places:
         return record_call(forward, weights.tensors, call)
-    devices = [tensor.device for tensor in (*call.tensors, *weights.tensors)]
+    devices = (tensor.device for tensor in (*call.tensors, *weights.tensors))
     device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
     dials = Dials(weights.scales, call.scale, device)
     recording = record_call(dials.in_place()(forward), [*weights.tensors, dials.tensor], call)

@@ -25,15 +25,22 @@ class Numbers:
             return {}
         replacements: dict[str, Any] = {}
         for number in self._role.numbers:
-            value, others = named.get(number.name), named.get(number.one_for_each or "")
-            if isinstance(value, float) and type(others) is list:
-                value = [value] * len(others)
-            if type(value) is list and number.one_for_each:
-                tensors = [self._convert(number, item, sample, index) for index, item in enumerate(value)]
-                replacements |= {number.name: tensors} if all(each is not None for each in tensors) else {}
-            elif not number.one_for_each and (tensor := self._convert(number, value, sample)) is not None:
+            if number.one_for_each:
+                tensors = self._convert_each(
+                    number, named.get(number.name), named.get(number.one_for_each), sample
+                )
+                replacements |= {number.name: tensors} if tensors else {}
+            elif (tensor := self._convert(number, named.get(number.name), sample)) is not None:
                 replacements[number.name] = tensor
         return replacements
+
+    def _convert_each(self, number: Number, value: Any, others: Any, sample: Tensor) -> list[Any] | None:
+        """A list of numbers, or one float that stands for as many as there are `others`."""
+        values = [value] * len(others) if isinstance(value, float) and type(others) is list else value
+        if type(values) is not list:
+            return None
+        tensors = [self._convert(number, item, sample, index) for index, item in enumerate(values)]
+        return tensors if all(each is not None for each in tensors) else None
 
     def _convert(self, number: Number, value: Any, sample: Tensor, index: int = 0) -> Tensor | None:
         is_timestep = number.name == self._role.timestep

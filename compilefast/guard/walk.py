@@ -150,7 +150,6 @@ class Walk:
             return (entries,), (attributes[entries],)
         if not is_root and rules.is_hole(module):
             self.holes.append(module)
-            self.hides_call_scale |= any(map(rules.library.follows_call_scale, module.modules()))
             forms = [(tuple(weight.shape), weight.dtype) for weight in module.parameters()]
             return ("identity of its class", "its weights' forms"), (self._hold(type(module)), repr(forms))
         self.classes.add(type(module))

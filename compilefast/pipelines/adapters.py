@@ -58,7 +58,7 @@ def _view_of_lora(layer: Any, parts: dict[str, Any]) -> View | None:
         return None
     if type(layer.scaling) is not dict or not all(is_number(layer.scaling.get(name)) for name in used):
         return None
-    view = View({}, holders=[active, children], low_rank={})
+    view = View({}, holders=[active, children])
     is_plain = not any(name in getattr(layer, "lora_variant", used) for name in used)
     for label, part in (parts | children).items():
         if label in (CHILDREN, "_active_adapter", "kwargs"):

@@ -132,9 +132,8 @@ class Runner:
                     stack.enter_context(garbage_collection_paused())
                     execution = self._start(program, weights, call, occasion)
                 values = self._execute(execution, weights, call, occasion)
-                given = (*call.tensors, *program.constants, *program.binding.after(weights))
                 outputs = own(
-                    values, lasting=None if execution.graphs else [*execution.own_tensors(), *given]
+                    values, lasting=None if execution.graphs else _lasting(execution, weights, call)
                 )
             del values
             if execution.runs == 1:  # Kernels on trial have had their verdict only now.
@@ -239,6 +238,12 @@ class Runner:
         if self._last_stream is not None and stream != self._last_stream:
             stream.wait_stream(self._last_stream)
         self._last_stream = stream
+
+
+def _lasting(execution: Execution, weights: Weights, call: Call) -> list[Tensor]:
+    """All the memory that outlives a run."""
+    program = execution.program
+    return [*execution.own_tensors(), *call.tensors, *program.constants, *program.binding.after(weights)]
 
 
 def _run_in_callers_graph(program: Program, weights: Weights, call: Call) -> list[Tensor]:

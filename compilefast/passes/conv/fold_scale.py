@@ -14,6 +14,7 @@ from compilefast.graph.nodes import (
     aten,
     calls_to,
     emit,
+    emit_view,
     is_only_use,
     is_static,
     replace,
@@ -59,9 +60,7 @@ def _into_values(node: Node) -> bool:
     if not is_static(scale):  # else it may be made after the attention
         return False
     (reader,) = values.users
-    scaled = emit(reader, scaled_weight, values, scale)
-    scaled.meta["spec"] = spec(values)
-    reader.replace_input_with(values, scaled)
+    reader.replace_input_with(values, emit_view(reader, scaled_weight, values, scale, shape=shape(values)))
     replace(node, result)
     return True
 

@@ -7,7 +7,7 @@ from torch.fx import Node
 from compilefast.graph.nodes import (
     arguments,
     aten,
-    emit,
+    emit_view,
     is_call,
     is_only_use,
     is_plain_linear,
@@ -90,14 +90,14 @@ def take_bias(node: Node) -> tuple[Node, Node | None]:
 def as_low_rank(update: Node, layer: Any) -> LowRank | None:
     """The parts of `update`, if they are two calls to `layer` that nothing else reads."""
     scale: float | Node = 1.0
-    if is_only_use(update, aten.mul.Tensor) and is_lasting_number(update.args[1]):
+    if is_only_use(update, aten.mul.Tensor) and _is_static_number(update.args[1]):
         update, scale = arguments(update)
     if not is_only_use(update, layer) or not is_only_use(down := arguments(update)[0], layer):
         return None
     return LowRank(down, update, scale) if arguments(down)[2] is arguments(update)[2] is None else None
 
 
-def is_lasting_number(value: Any) -> bool:
+def _is_static_number(value: Any) -> bool:
     return isinstance(value, int | float) or (
         isinstance(value, Node) and not shape(value) and is_static(value)
     )
@@ -108,9 +108,7 @@ def up_weight(before: Node, adapter: LowRank) -> tuple[Node, float]:
     up = arguments(adapter.up)[1]
     if not isinstance(adapter.scale, Node):
         return up, adapter.scale
-    scaled = emit(before, scaled_weight, up, adapter.scale)
-    scaled.meta["spec"] = spec(up)
-    return scaled, 1.0
+    return emit_view(before, scaled_weight, up, adapter.scale, shape=shape(up)), 1.0
 
 
 def is_tanh_gelu(node: Any) -> bool:
