@@ -18,6 +18,7 @@ from compilefast.engines.role import Role
 from compilefast.errors import Obstructed, Unsupported
 from compilefast.guard.modes import require_plain_inference
 from compilefast.guard.snapshot import Snapshot
+from compilefast.ops.precompile import starting_triton
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import caller_is_capturing
 from compilefast.runtime.collector import garbage_collection_paused
@@ -109,7 +110,8 @@ class FusedEngine:
         if original.before is None:
             self._history.require_prospect(key, cause, [tensor.shape for tensor in call.tensors])
             try:
-                self.examiner.watch(module, snapshot, call, original)
+                with starting_triton(() if caller_is_capturing() else call.tensors):
+                    self.examiner.watch(module, snapshot, call, original)
             except Unsupported as refusal:
                 if type(refusal) is Unsupported:
                     self._runner.programs.refuse(

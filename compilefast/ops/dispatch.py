@@ -157,6 +157,10 @@ def why_no_kernels(device: torch.device) -> str | None:
     return _probed[device]
 
 
+def is_probed(device: torch.device) -> bool:
+    return _with_index(device) in _probed
+
+
 def kernels_off(device: torch.device) -> dict[str, str]:
     """The kernels that are off although the device could run them, with reasons. Launches nothing."""
     device = _with_index(device)

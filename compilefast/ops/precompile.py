@@ -1,7 +1,8 @@
 """Compile a program's kernels side by side, where its first run would compile them one by one."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,6 +18,24 @@ _MAX_THREADS = 8  # Triton's front end holds the GIL, so more gain nothing.
 def is_kernel_op(target: Any) -> bool:
     package = getattr(target, "__module__", None) or ""
     return package.startswith(f"{__package__}.") and package != library.__name__
+
+
+@contextlib.contextmanager
+def starting_triton(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Meanwhile, have Triton hash its own files and build its helpers, which takes up to a second."""
+    device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    if device is None or dispatch.is_probed(device):
+        yield
+        return
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(_probe_on, torch.cuda.current_stream(device))  # a failure recurs where it is needed
+        yield
+
+
+def _probe_on(stream: torch.cuda.Stream) -> None:
+    with torch.cuda.stream(stream):
+        stream.query()  # gives this thread a CUDA context
+        dispatch.why_no_kernels(stream.device)
 
 
 def compile_kernels(calls: Iterable[Callable[[], Any]]) -> None:
