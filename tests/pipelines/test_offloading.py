@@ -142,13 +142,16 @@ def test_blocks_that_move_at_each_call_are_walked_once(monkeypatch, tmp_path):
 @gpu
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "device_map"])
 def test_what_is_offloaded_really_leaves_the_card(way, tmp_path):
+    def allocated():
+        torch._C._cuda_clearCublasWorkspaces()
+        return torch.cuda.memory_allocated()
+
     def left_after_an_image(accelerate):
         gc.collect()
-        before, pipe = torch.cuda.memory_allocated(), deepened("flux", "cuda")
+        before, pipe = allocated(), deepened("flux", "cuda")
         WAYS[way](pipe, "cuda", tmp_path)
         latents(accelerate(pipe), "flux")
-        torch._C._cuda_clearCublasWorkspaces()
-        return torch.cuda.memory_allocated() - before
+        return allocated() - before
 
     eagers = left_after_an_image(lambda pipe: pipe)
     assert left_after_an_image(compilefast.compile) <= eagers + 2**16  # a few constants
