@@ -105,10 +105,17 @@ class Sample:
     seed: Count = 0
     prompt: str = ""
     cached_steps: tuple[Count, ...] = ()  # those in which diffusers' first-block cache skipped blocks
+    first_step_ms: Amount = 0.0  # of `denoise_ms`; 0 where it was not measured
 
     @property
     def step_ms(self) -> float:
         return self.denoise_ms / self.unet_calls
+
+    @property
+    def later_step_ms(self) -> float:
+        """Without the first, in which an offloaded model comes to the GPU."""
+        is_known = 0 < self.first_step_ms < self.denoise_ms and self.unet_calls > 1
+        return (self.denoise_ms - self.first_step_ms) / (self.unet_calls - 1) if is_known else self.step_ms
 
 
 @dataclass(frozen=True)
@@ -168,12 +175,13 @@ class Checked:
 class Serving:
     """What a serving row has beyond a steady one. The keys with `soak` hold its endurance test."""
 
-    soak_requests: Count = 0  # as planned; with 0 the variant gets only the stream
+    soak_requests: Count = 0  # as planned
     stream: list[Timed] = field(default_factory=list)
     changes: list[Timed] = field(default_factory=list)
     lora_samples: list[Sample] = field(default_factory=list)  # interleaved with the row's samples
     soak: list[Checked] = field(default_factory=list)
     soak_fallbacks: dict[str, Count] = field(default_factory=dict)
+    has_changes: bool = False  # whether `changes` are planned; with an endurance test they always are
 
 
 @dataclass(frozen=True)
@@ -242,6 +250,10 @@ class Row:
     @property
     def endurance_requests(self) -> int:
         return self.serving.soak_requests if self.serving else 0
+
+    @property
+    def takes_changes(self) -> bool:
+        return self.serving is not None and (self.serving.has_changes or self.serving.soak_requests > 0)
 
     @property
     def key(self) -> tuple[Workload, str]:

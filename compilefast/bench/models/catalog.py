@@ -27,6 +27,7 @@ class ModelInfo:
     min_steps: int = 1
     width: int | None = None  # where `size` is the height alone
     frames: int = 1
+    has_causal_vae: bool = False
     takes_loras: bool = True
     has_adapter: bool = False  # a ControlNet or an IP-Adapter, whose scale a request may change
 
@@ -40,8 +41,10 @@ TRANSFORMERS = {
     "flux-schnell": ModelInfo("FLUX.1-schnell", 1024, 4, 1.2e10, 0.5),
     "sd35-medium": ModelInfo("Stable Diffusion 3.5 Medium", 1024, 28, 2.33e9, 0.5),
     "pixart": ModelInfo("PixArt-Sigma", 1024, 20, 6.95e8, 0.5, takes_loras=False),
-    "wan": ModelInfo("Wan 2.1 1.3B, 17 frames", 480, 50, 1.55e9, 1.0, width=832, frames=17),
-    "qwen-image": ModelInfo("Qwen-Image", 1024, 50, 2.06e10, 0.7),
+    "wan": ModelInfo(
+        "Wan 2.1 1.3B, 17 frames", 480, 50, 1.55e9, 1.0, width=832, frames=17, has_causal_vae=True
+    ),
+    "qwen-image": ModelInfo("Qwen-Image", 1024, 50, 2.06e10, 0.7, has_causal_vae=True),
     "z-image": ModelInfo("Z-Image-Turbo", 1024, 8, 6.24e9, 0.5),
 }
 MODELS = {

@@ -27,7 +27,9 @@ def _faster(
     def measure(rows: Rows) -> float | None:
         return getattr(summary.speedup(rows.get(variant), rows.get(peer), metric), "value", None)
 
-    figure = "wall clock" if metric == "wall_ms" else "it/s"
+    figure = {"wall_ms": "wall clock", "step_ms": "it/s", "later_step_ms": "it/s after the first step"}[
+        metric
+    ]
     return Target(
         f"{variant} over {'stock' if peer == STOCK else peer}, {figure}", measure, limit, spec, True
     )
@@ -114,8 +116,8 @@ _SETUPS = [
     *_on("sd15", _faster(FUSED, EAGER, 2.5, "step_ms"), setup="hook"),
     *_on("sd15", _faster(FUSED, EAGER, 1.5, "step_ms"), setup="processor"),
     *_on("sd15", _faster("fused-trusting", PLAIN, 1 / 1.10, "step_ms", "{:.3f}x"), setup="processor"),
-    *_on("sdxl", _faster(FUSED, PLAIN, 1 / 1.15, "step_ms", "{:.3f}x"), setup="model-offload"),
-    *_on("flux", _faster(FUSED, PLAIN, 1 / 1.05, "step_ms", "{:.3f}x"), setup="model-offload"),
+    *_on("sdxl", _faster(FUSED, PLAIN, 1 / 1.15, "later_step_ms", "{:.3f}x"), setup="model-offload"),
+    *_on("flux", _faster(FUSED, PLAIN, 1 / 1.05, "later_step_ms", "{:.3f}x"), setup="model-offload"),
     *_on("sdxl flux", _faster(FUSED, EAGER, 1), _peak(1.10), setup="model-offload"),
     *_on("flux", _faster(FUSED, EAGER, 1), _peak(1.10), setup="group-offload"),
     *_on("flux", _faster(FUSED, EAGER, 1), _peak(1.10), setup="fp8-casting"),

@@ -95,13 +95,15 @@ def targets_of(row: Row) -> dict[str, Target[Row]]:
     limit = 1.5 if is_transformer else 2
     has_adapter = row.workload.model in MODELS and MODELS[row.workload.model].has_adapter
     is_made = {NEW_LENGTH: is_transformer, NEW_ADAPTER_SCALE: has_adapter}
-    return {
+    stalls = {
         column: Target(
             f"first image {after}, over a warm one", partial(worst_extra_s, change), limit, "{:+.2f} s"
         )
         for column, (after, change) in _STALLS.items()
         if is_made.get(change, True)
-    } | _TARGETS
+    }
+    has_no_test = row.takes_changes and not row.endurance_requests
+    return stalls | _LORA_TARGETS | ({} if has_no_test else _ENDURANCE_TARGETS)
 
 
 _STALLS = {
@@ -111,7 +113,7 @@ _STALLS = {
     "new_scale_s": ("after changing a scale", NEW_SCALE),
     "new_adapter_scale_s": ("after changing an adapter's scale", NEW_ADAPTER_SCALE),
 }
-_TARGETS: dict[str, Target[Row]] = {
+_LORA_TARGETS: dict[str, Target[Row]] = {
     "lora_speed_ratio": Target(
         f"it/s with an unfused rank-{LORA_RANK} LoRA, over none",
         lambda row: getattr(lora_speed(row), "value", None),
@@ -119,6 +121,8 @@ _TARGETS: dict[str, Target[Row]] = {
         "{:.3f}x",
         at_least=True,
     ),
+}
+_ENDURANCE_TARGETS: dict[str, Target[Row]] = {
     "soak_differing": Target("endurance test, requests that differ from eager", differing, 0, "{:.0f}"),
     "soak_memory_growth": Target(
         "endurance test, memory growth in its second half", _memory_growth, 0.05, "{:+.1%}"

@@ -26,10 +26,10 @@ def report(run: Run) -> list[Table]:
 
 
 def target_tables(run: Run) -> list[Table]:
-    """For the rows that were to have LoRAs and an endurance test, one for each set of targets."""
+    """For the rows that were to have LoRAs, one for each set of targets."""
     groups: dict[tuple[str, ...], list[Row]] = {}
     for row in run.rows:
-        if row.endurance_requests:
+        if row.takes_changes:
             groups.setdefault(tuple(serving.targets_of(row)), []).append(row)
     return [_target_table(tested, run) for tested in groups.values()]
 

@@ -87,7 +87,7 @@ def outlier_remarks(row: Row) -> list[str]:
 
 
 def speedup(row: Row | None, baseline: Row | None, metric: str = "wall_ms") -> Ratio | None:
-    """How many times faster `row` is, by a sample's `wall_ms` or `step_ms`."""
+    """How many times faster `row` is, by one of a sample's times."""
     if row is None or baseline is None or row.status != OK or baseline.status != OK:
         return None
     if row is baseline:

@@ -9,10 +9,12 @@ from compilefast.bench.variants import COMPILEFAST, OFFLOADS
 GIB = 2**30
 PROCESS_BYTES = 0.75 * GIB  # a CUDA context with its libraries, or on the CPU the interpreter
 MEGAPIXEL_BYTES = 4 * GIB  # decoding 1024x1024 pixels in half precision
-DERIVED_WEIGHTS_SHARE = 0.55  # packed and transformed copies, until a process has measured them
+CAUSAL_DECODE_FACTOR = 1.5  # such a decoder's frame caches, and its norms in fp32
+DERIVED_WEIGHTS_SHARE = 0.55  # a UNet's packed and transformed copies, or any model's in FP8
 LEEWAY_BYTES = 2 * GIB  # over the plan, for a process that is held to it
 COMPILED_WORKING_SHARE = 0.7  # of eager's, as fusions save memory; 0.45 to 0.66 was measured
 DECODE_SHARE = 0.7  # the part of that which only the decoder needs
+LEAN_GRAPH_SHARE = 0.4
 DECODES_AT_ONCE = 2
 UNBLOCKED_SHARE = 0.15  # what a transformer's reference holds in fp32: one block, and all outside the blocks
 LORAS_SHARE = 0.15  # an endurance test's LoRAs
@@ -28,13 +30,21 @@ def next_to_admit(jobs: list[Job], budget: float) -> list[Job]:
     if any(job.alone for job in admitted):
         return []
     for batch in _candidates(jobs, admitted):
+        by_itself = _as_much_as_fits(batch, [], budget) or batch[:1]
         if not admitted:
-            while len(batch) > 1 and memory_needed(batch) > budget:
-                batch = batch[:-1]
-            return batch
-        if not batch[0].alone and memory_needed(admitted + batch) <= budget:
-            return batch
+            return by_itself
+        beside = [] if batch[0].alone else _as_much_as_fits(batch, admitted, budget)
+        # Minutes of compiling are better spent beside others, even if only the closest race stays together.
+        is_slow = batch[0].compiles_for_minutes and batch[0].ledger.run.caches != "both"
+        if len(beside) >= (min(2, len(by_itself)) if is_slow else len(batch)):
+            return beside
     return []
+
+
+def _as_much_as_fits(batch: list[Job], admitted: list[Job], budget: float) -> list[Job]:
+    while batch and memory_needed(admitted + batch) > budget:
+        batch = batch[:-1]
+    return batch
 
 
 def _candidates(jobs: list[Job], admitted: list[Job]) -> list[list[Job]]:
@@ -104,11 +114,15 @@ def _held_bytes(job: Job) -> float:
         return (weights + working) * (1 if job.role == "eager_endurance" else 4 / _item_bytes(job.workload))
     if job.variant.startup == "none":
         return weights
-    if job.compiles_for_minutes:  # CUDA graphs keep their working memory
-        return weights + (2 * working if job.serves else _image_bytes(job))
+    if job.compiles_for_minutes:  # CUDA graphs keep their working memory, but a causal VAE gets none
+        kept = 0 if MODELS[job.workload.model].has_causal_vae else _image_bytes(job)
+        return weights + (2 * working if job.serves else kept)
+    # A transformer's layers are too wide to be packed, and its graph keeps little memory.
+    is_lean = checkpoints.has_transformer(job.workload) and job.variant.function == COMPILEFAST
+    derived = 0 if is_lean and not job.variant.is_fp8 else DERIVED_WEIGHTS_SHARE
     if job.role == "endurance":  # it never releases the blocks of past sizes
-        return weights * (1 + DERIVED_WEIGHTS_SHARE + LORAS_SHARE + MERGED_SHARE) + 1.5 * working
-    return weights * (1 + DERIVED_WEIGHTS_SHARE) + _image_bytes(job)
+        return weights * (1 + derived + LORAS_SHARE + MERGED_SHARE) + 1.5 * working
+    return weights * (1 + derived) + _image_bytes(job) * (LEAN_GRAPH_SHARE if is_lean else 1)
 
 
 def _image_bytes(job: Job) -> float:
@@ -122,8 +136,10 @@ def _weight_bytes(workload: Workload) -> float:
 
 
 def _working_bytes(workload: Workload) -> float:
-    frames = min(MODELS[workload.model].frames, 4)  # a video is decoded in such pieces
+    info = MODELS[workload.model]
+    frames = min(info.frames, 4)  # a video is decoded in such pieces
     megapixels = workload.height * workload.width * workload.batch * frames / 2**20
+    megapixels *= CAUSAL_DECODE_FACTOR if info.has_causal_vae else 1
     upcast = workload.scheduler == "published" and workload.model.startswith("sdxl")
     return GIB / 4 + MEGAPIXEL_BYTES * megapixels * (4 if upcast else _item_bytes(workload)) / 2
 

@@ -100,7 +100,7 @@ class Job:
         """What a timed job does before its rounds, once no other worker is busy."""
         if not self.serves:
             return ()
-        return ("stream", "changes", "check") if self.rows[0].endurance_requests else ("stream", "check")
+        return ("stream", "changes", "check") if self.rows[0].takes_changes else ("stream", "check")
 
     @property
     def busy(self) -> bool:

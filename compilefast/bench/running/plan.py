@@ -175,4 +175,4 @@ def _serving_for(workload: Workload, variant: Variant, settings: Settings) -> Se
         return Serving()
     if importlib.util.find_spec("peft") is None:
         raise BadInput("a serving run loads LoRAs, for which diffusers needs peft: pip install peft")
-    return Serving(soak_requests=settings.requests)
+    return Serving(soak_requests=settings.requests, has_changes=True)

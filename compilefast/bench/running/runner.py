@@ -113,6 +113,7 @@ class Runner:
             folder.mkdir(parents=True, exist_ok=True)
             variables["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
             variables["TRITON_CACHE_DIR"] = str(folder / "triton")
+            variables["CUDA_CACHE_PATH"] = str(folder / "cuda")  # cuDNN compiles its attention at run time
         # A serving run's only slow compile gets every core, as it would on a server.
         is_only_compile = job.serves and sum(other.compiles_for_minutes for other in self.jobs) < 2
         gets_every_core = is_only_compile or job.starts_alone

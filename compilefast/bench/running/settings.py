@@ -144,7 +144,7 @@ RUN_KEYS = {
     "rounds": Key(_whole(2, 1000), "timed images per row (default: 10)"),
     "caches": Key(_one_of("value", ("both", "cold", "shared")), "both (default), cold, or shared: your own"),
     "prompts": Key(prompts.checked, "a text file with one prompt a line, a JSON list or a CSV"),
-    "requests": Key(_whole(20, 1000, ENDURANCE_MULTIPLE), "in a serving row's endurance test (default: 200)"),
+    "requests": Key(_whole(0, 1000, ENDURANCE_MULTIPLE), "in a serving row's endurance test (default: 200)"),
     "breakdown": Key(boolean, "sort the fused rows' GPU time by kind of kernel (default: on)", _SWITCH),
     "start_alone": Key(boolean, "make each first image while no other worker is busy", _SWITCH),
 }

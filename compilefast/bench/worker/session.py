@@ -237,6 +237,9 @@ class Session:
             self._short_image(seed)
 
     def _short_image(self, seed: int = 0) -> None:
+        # An offloaded model starts afresh at each image, and a short one would move all its weights too.
+        if self.workload.setup in OFFLOADS and self.workload.model != OWN:
+            return
         steps = max(WARM_UP_STEPS, MODELS[self.workload.model].min_steps)
         self.model(**self._kwargs(seed, steps=min(steps, self.workload.steps)))
 
@@ -262,8 +265,12 @@ class Session:
         return Counter({part.name: part.stats.calls for part in self._reports()})
 
     def _activity(self) -> Counter[str]:
-        recordings = sum(part.stats.compiles for part in self._reports())
-        return Counter(compiles=recordings + internals.dynamo_compiles(), captures=self._captures)
+        stats = [part.stats for part in self._reports()]
+        compiles = sum(each.compiles for each in stats) + internals.dynamo_compiles()
+        # On some releases of torch, compilefast captures through the driver.
+        captures = max(self._captures, sum(each.captures for each in stats))
+        # Graphs leave with offloaded weights, so there a capture is part of every image.
+        return Counter(compiles=compiles, captures=0 if self.workload.setup in OFFLOADS else captures)
 
     def _allocator_retries(self) -> int:
         return torch.cuda.memory_stats().get("num_alloc_retries", 0) if self.device == "cuda" else 0

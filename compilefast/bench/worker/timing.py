@@ -27,12 +27,18 @@ class Stopwatch:
     def __init__(self, device: str) -> None:
         self._on_gpu = device == "cuda"
         self._spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+        self._latest_start: Any = None
 
     @contextmanager
     def span(self, stage: str) -> Iterator[None]:
-        start = self._now()
+        start = self._latest_start = self._now()
         yield
         self._spans[stage].append((start, self._now()))
+
+    def lap(self, stage: str) -> None:
+        """A span from the start of the latest one until now."""
+        if self._latest_start is not None:
+            self._spans[stage].append((self._latest_start, self._now()))
 
     def total_ms(self, stage: str) -> float:
         """Valid once the device has been synchronised."""
@@ -71,6 +77,8 @@ def time_call(model: Any, kwargs: dict[str, Any], device: str, watch: Stopwatch 
         steps += 1
         cached_steps.extend(steps for cache in caches for state in cache.values() if not state.should_compute)
         results["step"] = step(*args, **options)
+        if steps == 1:
+            watch.lap("first_step")
         return results["step"]
 
     with ExitStack() as stack:
@@ -85,7 +93,8 @@ def time_call(model: Any, kwargs: dict[str, Any], device: str, watch: Stopwatch 
         synchronize(device)
         wall_ms = 1000 * (time.perf_counter() - start)
 
-    stages: dict[str, Any] = {f"{stage}_ms": watch.total_ms(stage) for stage in ("text", "denoise", "vae")}
+    names = "text", "denoise", "vae", "first_step"
+    stages: dict[str, Any] = {f"{stage}_ms": watch.total_ms(stage) for stage in names}
     if not (steps and stages["denoise_ms"]):
         raise RuntimeError("the call never ran the pipeline's denoising loop, so there is nothing to time")
     seed = kwargs["generator"].initial_seed()

@@ -100,7 +100,7 @@ def test_targets_reach_across_set_ups_rehearsals_and_changes():
 
     offloaded = replace(SDXL, setup="model-offload")
     found = reached(row("fused", 100, SDXL), row("fused-cached", 50, SDXL), row("fused", 125, offloaded))
-    assert found["fused over fused with no set-up, it/s"] == "0.800x (missed)"
+    assert found["fused over fused with no set-up, it/s after the first step"] == "0.800x (missed)"
     assert found["fused-cached over fused, wall clock"] == "2.00x"
     assert reached(row("fused", 100), row("torch-compile", 1, status="crashed"))[OVER_STOCK] == "not measured"
     assert OVER_STOCK not in reached(row("fused", 100))

@@ -63,6 +63,12 @@ def test_a_small_card_splits_a_model_but_keeps_the_close_races_together():
     ]
 
 
+def test_compiles_in_timed_processes_do_not_wait_for_each_other():
+    timed = [job for job in jobs_of("transformers") if job.role == "timed"]
+    first = {job.name for job in next(waves(timed, 77.5 * GIB))}
+    assert {"wan torch-compile", "wan fused", "qwen-image torch-compile"} <= first
+
+
 def test_what_seems_too_large_still_gets_its_try():
     assert [len(wave) for wave in waves(jobs_of("quick"), 1)] == [1, 1, 1]
 

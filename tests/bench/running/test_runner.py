@@ -152,6 +152,13 @@ def test_serving_finishes_on_any_machine_and_compiles_stock_once(machine, bench,
     assert sum(command.name == "open_stream" for command in machine.history) == 1
 
 
+def test_serving_without_an_endurance_test_still_changes_the_lora(machine, bench):
+    assert bench("--suite", "serving-transformers", "-o", "a.json")[0] == 0
+    names = [command.name for command in machine.history]
+    assert names.count("changes") == 5  # PixArt takes no LoRA
+    assert not any(name.endswith("endurance") for name in names)
+
+
 def test_stocks_serving_compiles_overlap_the_endurance_tests(machine, bench):
     assert bench(*SERVING.split())[0] == 0
     (second_size,) = (command for command in machine.history if command.name == "open_stream")

@@ -42,6 +42,15 @@ def test_time_is_put_down_to_the_stage_that_took_it(monkeypatch):
     assert (sample.text_ms, sample.denoise_ms, sample.vae_ms, sample.wall_ms) == (2e3, 30e3, 100e3, 132e3)
 
 
+def test_the_step_in_which_a_model_is_fetched_is_told_from_the_later_ones(monkeypatch):
+    clock, seconds = [0.0], iter([50, 10, 12])
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    pipe = models.build("sd15", tiny=True)
+    pipe.unet.register_forward_hook(lambda *_: clock.__setitem__(0, clock[0] + next(seconds)))
+    sample, *_ = time_call(pipe, models.call_kwargs("sd15", tiny=True, steps=3), "cpu")
+    assert (sample.first_step_ms, sample.later_step_ms, sample.step_ms) == (50e3, 11e3, 24e3)
+
+
 def test_the_probes_samples_are_shared_and_doubled_as_the_pipelines_are():
     pipe, samples = models.build("controlnet", tiny=True), []
     for module in (pipe.controlnet, pipe.unet):
