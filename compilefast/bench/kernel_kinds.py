@@ -31,7 +31,7 @@ _PATTERNS = (
     ("convolution", "conv(?!ert)|fprop|cudnn|interleave|phase_weights|^_patches"),
     ("GEMM", "gemm|gemv|matmul|linear|nvjet|cublas"),
     ("GroupNorm", "group_?norm"),
-    ("LayerNorm", "layer_?norm|rms_?norm"),
+    ("LayerNorm", "layer_?norm|rms_?norm|channel_norm"),
 )
 _BEFORE_A_CONVOLUTIONS_GEMM = re.compile("winograd_conv_input|^_patches")
 

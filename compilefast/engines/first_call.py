@@ -62,11 +62,14 @@ class Edits:
         }
 
     def why_unrepeatable(self, may_keep_caches: bool) -> str | None:
-        """New tensors in a container are a cache. A replay holds the old and the new at once."""
+        """New tensors in a container are a cache. A replay holds the old and the new at once.
+
+        A video's last frames are worth that: what a VAE does outside its regions, it does at full size.
+        """
         changed = self.found()
         items = (item for container in changed.values() for item in _items(container))
         kept = [item for item in items if id(item) not in self._given and not key_of(item)]
-        if kept and not (may_keep_caches and all(isinstance(item, Tensor) for item in kept)):
+        if not all(isinstance(item, Tensor) and (may_keep_caches or item.ndim == 5) for item in kept):
             return "it keeps a cache in a list or dict that it is given"
         if changed and len(set(map(id, self._containers))) < len(self._containers):
             return "it writes to a list or dict that it is given twice"

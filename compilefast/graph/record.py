@@ -41,7 +41,8 @@ def record(function: Callable[..., Any], weights: Sequence[Tensor], inputs: Sequ
     input_memories = [recorder.find(copy).memory for copy in copies]
     written = [index for index, memory in enumerate(input_memories) if memory.node.op != "placeholder"]
     conditions = _conditions(recorder)
-    recorder.graph.output([*outputs, *(input_memories[index].node for index in written)])
+    output = recorder.graph.output([*outputs, *(input_memories[index].node for index in written)])
+    output.meta["strides"] = result.strides
     erase_dead_nodes(recorder.graph)
     return Recording(recorder.graph, recorder.literals, result, written, conditions)
 

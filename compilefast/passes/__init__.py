@@ -36,7 +36,10 @@ PASSES = (
     _load("linear.low_rank:fuse_low_rank"),
     _load("conv.fold_scale:fold_scale"),
     # From here on channels are the last dimension, and a convolution's bias is an add of its own.
+    _load("conv.causal_conv:fuse_causal_conv"),
+    _load("norm.channel_norm:fuse_channel_norm"),
     _load("conv.channels_last:move_channels_last"),
+    _load("conv.lay_out_videos:lay_out_videos"),
     _load("conv.conv1x1_as_gemm:lower_conv1x1"),
     # Of those that spend the budget for derived weights, the ones that gain the most per byte come first.
     _load("linear.pack_projections:pack_projections", loop_only=True),

@@ -9,6 +9,7 @@ from torch.fx import Node
 from compilefast.graph.nodes import arguments, aten, is_call, shape, spec
 
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default, aten._to_copy.default)
+NEAREST = (aten.upsample_nearest2d.vec, aten._upsample_nearest_exact2d.vec)  # They only repeat values.
 _SPLITS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

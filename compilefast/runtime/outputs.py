@@ -22,7 +22,7 @@ def copied_out(
         if layout and not result.has_views:
             output = allocate(spec, layout)
         elif lasting is not None and _is_fit_to_give(value, strides, [*values[:index], *lasting]):
-            outputs.append(value.detach())
+            outputs.append(_as_callers_kind(value))
             continue
         else:
             output = torch.empty_strided(spec.shape, strides, dtype=spec.dtype, device=spec.device)
@@ -32,11 +32,20 @@ def copied_out(
     return [*outputs, *(value.clone() for value in values[len(outputs) :])]
 
 
+def _as_callers_kind(value: Tensor) -> Tensor:
+    """Programs run outside inference mode, and a caller inside it expects its own kind of tensor."""
+    if value.is_inference() or not torch.is_inference_mode_enabled():
+        return value.detach()
+    return value.new_empty(0).set_(
+        value.untyped_storage(), value.storage_offset(), value.shape, value.stride()
+    )
+
+
 def _is_fit_to_give(value: Tensor, strides: tuple[int, ...], others: Sequence[Tensor]) -> bool:
     return (
         value.stride() == strides
         and value.untyped_storage().nbytes() == value.nbytes
-        and value.is_inference() == torch.is_inference_mode_enabled()
+        and (torch.is_inference_mode_enabled() or not value.is_inference())
         and not (value.is_conj() or value.is_neg())
         and not any(shares_storage(value, other) for other in others)
     )

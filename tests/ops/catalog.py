@@ -3,7 +3,7 @@
 from tests.ops import cases, plain_cases
 from tests.ops.attention import cases as attention_cases
 from tests.ops.conv import cases as conv_cases
-from tests.ops.conv import winograd_cases
+from tests.ops.conv import video_cases, winograd_cases
 from tests.ops.fp8 import cases as fp8_cases
 from tests.ops.linear import cases as linear_cases
 from tests.ops.norm import cases as norm_cases
@@ -16,6 +16,7 @@ _FILES = (
     linear_cases,
     norm_cases,
     plain_cases,
+    video_cases,
     winograd_cases,
 )
 ODD_CASES = {name: case for file in _FILES for name, case in file.ODD_CASES.items()}

@@ -74,6 +74,12 @@ def conv(w, x):
     return F.conv2d(x, w.conv, w.bias, padding=1)
 
 
+def causal(w, x, y):
+    """With `y` as the cached frame."""
+    frames = F.pad(torch.cat([y[:, :, None], x[:, :, None]], 2), (1, 1, 1, 1, 1, 0))
+    return F.conv3d(frames, torch.stack([w.conv, w.conv.flip(0), -w.conv], 2), w.bias)[:, :, -1]
+
+
 def write_to_view(w, x, y):
     copy = x * 2
     earlier_view = copy[:, 1:5]
@@ -96,6 +102,8 @@ STEPS = [
     lambda w, x, y: (x + y) / 1.0,
     lambda w, x, y: x + F.linear(w.time, w.matrix, w.bias)[:, :, None, None],
     write_to_view,
+    causal,
+    lambda w, x, y: F.silu(F.normalize(x, dim=1) * 3.0 * w.scale[:, None, None]),
     on_tokens(transformer),
     on_tokens(geglu),
     on_tokens(lambda w, x, y: y + F.linear(geglu(w, layer_norm(w, x), y), w.other, w.bias)),
@@ -136,7 +144,7 @@ def check_program(seed):
         for _ in range(8):
             x = values[-1] if rng.random() < 0.7 else rng.choice(values)
             values.append(rng.choice(STEPS)(named, x, rng.choice(values)))
-        return values[-1] * 2, rng.choice(values) * 3
+        return values[-1] * 2, (rng.choice(values) * 3)[:, :, None]
 
     weights = [w / (w[0].numel() ** 0.5 if w.ndim > 1 else 3) for w in randn(*shapes.values())]
     inputs = randn(*others.values(), image, image)
