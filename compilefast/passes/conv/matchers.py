@@ -19,6 +19,7 @@ from compilefast.ops.library import conv
 from compilefast.passes.views import NEAREST
 
 SAME_SIZE = [[1, 1], [1, 1], [1, 1], 1]  # stride, padding, dilation, groups
+_VIEWS = aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int
 
 
 def same_size_convolutions(graph: Graph) -> Iterator[tuple[Node, Node, Node]]:
@@ -47,9 +48,15 @@ def joined_frames(video: Node) -> list[Node]:
     return [video]
 
 
+def below_views(node: Node) -> Node:
+    while is_call(node, *_VIEWS):
+        node = arguments(node)[0]
+    return node
+
+
 def lies_channels_last(node: Node) -> bool:
     """Whether it is a view of something that a pass has moved to channels last."""
-    while is_call(node, aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int):
+    while is_call(node, *_VIEWS):
         if permutation(node) in ([0, 3, 1, 2], [0, 4, 1, 2, 3]):
             return True
         node = arguments(node)[0]
