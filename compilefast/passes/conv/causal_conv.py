@@ -43,7 +43,7 @@ def _fuse(node: Node) -> bool:
     borders = {left + across, right + across, top + down, bottom + down}
     if side != other_side or borders != {(side - 1) / 2} or in_time or after or zeros >= taps:
         return False
-    if not is_float(x) or not same_dtype(node, x, weight, bias):  # as under autocast
+    if not is_float(x) or not same_dtype(node, x, weight, bias):
         return False
     if taps == side == 1:
         return _as_linear(node, x, weight, bias)
