@@ -5,14 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from compilefast.ops.attention.self_attention import self_attention, self_attention_reference
+from compilefast.ops.attention.self_attention import _launch, self_attention, self_attention_reference
 
 from .timing import Calls, random, report
 
 # FLUX, Qwen-Image, Z-Image, Wan's two attentions, PixArt and SD3.5's two.
-NARROW = [(2, 24, 4429, 4429, 64), (2, 24, 4096, 4096, 64)]
 PLAIN = [(1, 24, 4608, 4608, 128), (1, 24, 4133, 4133, 128), (1, 30, 4128, 4128, 128)]
-PLAIN += [(1, 12, 7800, 7800, 128), (1, 12, 7800, 512, 128), (2, 16, 4096, 4096, 72), *NARROW]
+PLAIN += [(1, 12, 7800, 7800, 128), (1, 12, 7800, 512, 128), (2, 16, 4096, 4096, 72)]
+PLAIN += [(2, 24, 4429, 4429, 64), (2, 24, 4096, 4096, 64)]
+SELF = [sizes for sizes in PLAIN if sizes[2] == sizes[3]]
 # PixArt's cross-attention, and Qwen-Image with prompts of two lengths.
 MASKED = [(2, 16, 4096, 300, 72), (2, 24, 4133, 4133, 128)]
 
@@ -54,11 +55,12 @@ def masked_calls(*sizes: int) -> Calls:
     }
 
 
-def narrow_calls(*sizes: int) -> Calls:
+def self_calls(*sizes: int) -> Calls:
     _, heads, _, _, size = sizes
     q, k, v = (x.transpose(1, 2).flatten(2) for x in operands(*sizes))
     return {
-        "ours": lambda: self_attention(q, k, v, heads, size**-0.5),
+        "by our rule": lambda: self_attention(q, k, v, heads, size**-0.5),
+        "our kernel": lambda: _launch(q, k, v, heads, size**-0.5, None),
         "PyTorch's choice": lambda: self_attention_reference(q, k, v, heads, size**-0.5),
     }
 
@@ -67,7 +69,7 @@ def main() -> None:
     columns = "(batch, heads, queries, keys, head size)"
     report(f"Attention {columns}", calls, PLAIN)
     report(f"Attention with a mask on its keys {columns}", masked_calls, MASKED)
-    report(f"Our kernel on a transformer's heads of 64 {columns}", narrow_calls, NARROW)
+    report(f"Our kernel on a transformer's self-attention {columns}", self_calls, SELF)
 
 
 if __name__ == "__main__":

@@ -47,9 +47,21 @@ class Shared:
         return self._holding(self.value.permute(order))
 
     def slice(self, start, length, dim):
+        """A store to it leaves NaN in the rest of the buffer."""
+
+        def store(value):
+            index = tl.expand_dims(tl.arange(0, self.shape[dim]) - start, 1 - dim)
+            inside = (index >= 0) & (index < length)
+            spread = tl.gather(value, tl.broadcast_to(tl.where(inside, index, 0), self.shape), dim)
+            self.store(tl.where(inside, spread, math.nan).to(value.dtype))
+
         index = tl.expand_dims(start + tl.arange(0, length), 1 - dim)
         shape = [length if axis == dim else size for axis, size in enumerate(self.shape)]
-        return self._holding(tl.gather(self.value, tl.broadcast_to(index, shape), dim))
+        part = Shared(self.dtype, shape)
+        if self.value is not None:
+            part.value = tl.gather(self.value, tl.broadcast_to(index, shape), dim)
+        part.store = store
+        return part
 
     def _holding(self, value):
         return Shared(self.dtype, [_number(size) for size in value.shape], value)

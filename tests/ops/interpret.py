@@ -25,6 +25,8 @@ def runs():
     """Name -> function that raises if it fails. An offset of 8 keeps vectors aligned, and 1 forces a copy."""
     table = {
         "trial-attention": partial(run_trial, self_attention.trial, 40),
+        "trial-attention-72": partial(run_trial, self_attention.trial, 72),
+        "trial-attention-128": partial(run_trial, self_attention.trial, 128),
         "trial-fp8-grouped": partial(run_trial, fp8_linear.trial, False, True),
         "trial-fp8-gated": partial(run_trial, fp8_linear.trial, True, False),
         "trial-plain-fp8-grouped": partial(run_trial, fp8_linear.plain_trial, False, True),
@@ -36,7 +38,9 @@ def runs():
     for index, (name, case) in enumerate((ODD_CASES | RANDOM_CASES).items()):
         table[f"{name}-fp16"] = partial(run_case, case, torch.float16, (8, 0, 8, 1)[index % 4])
         # The tensor cores would round fp32 operands, so these leave them to PyTorch.
-        if name in ODD_CASES and not re.search("attention|conv|fp8|moments|plain", name.split("-")[0]):
+        if name in ODD_CASES and not re.search(
+            "attention|conv|fp8|moments|plain|linear_gated", name.split("-")[0]
+        ):
             table[f"{name}-fp32"] = partial(run_case, case, torch.float32, (0, 8)[index % 2])
     return table
 

@@ -42,7 +42,7 @@ def fuses_projection(depth: int, head_size: int) -> bool:
 
 
 @functools.cache
-def _split_head(head_size: int) -> tuple[int, int]:
+def split_head(head_size: int) -> tuple[int, int]:
     """Two block sizes that cover a head. The second is 0 where one will do."""
     whole = max(next_power_of_2(head_size), 16)
     rest = max(next_power_of_2(head_size - whole // 2), 16)
@@ -50,7 +50,7 @@ def _split_head(head_size: int) -> tuple[int, int]:
 
 
 @jit
-def _load_block(
+def load_block(
     rows: tl.tensor, inside: tl.tensor, START: tl.constexpr, SIZE: tl.constexpr, END: tl.constexpr
 ) -> tl.tensor:
     channel = START + tl.arange(0, SIZE)[None, :]
@@ -58,7 +58,7 @@ def _load_block(
 
 
 @jit
-def _store_block(
+def store_block(
     rows: tl.tensor, inside: tl.tensor, block: tl.tensor, START: tl.constexpr, END: tl.constexpr
 ) -> None:
     channel = START + tl.arange(0, block.shape[1])[None, :]
@@ -111,18 +111,18 @@ def _cross_attention_kernel(
         head_weight = weight + head.to(tl.int64) * HEAD * stride
         q = _project(x_rows, inside, head_weight, stride, HEAD, MAIN, DEPTH, BLOCK_K)
     else:
-        q = _load_block(x_rows + head * HEAD, inside, 0, MAIN, HEAD)
+        q = load_block(x_rows + head * HEAD, inside, 0, MAIN, HEAD)
     # Everything is requested before the first product, so that the loads overlap.
-    keys_early = _load_block(k_early, has_early, 0, MAIN, HEAD)
-    keys_late = _load_block(k_late, has_late, 0, MAIN, HEAD)
-    values_early = _load_block(v_early, has_early, 0, MAIN, HEAD)
-    values_late = _load_block(v_late, has_late, 0, MAIN, HEAD)
+    keys_early = load_block(k_early, has_early, 0, MAIN, HEAD)
+    keys_late = load_block(k_late, has_late, 0, MAIN, HEAD)
+    values_early = load_block(v_early, has_early, 0, MAIN, HEAD)
+    values_late = load_block(v_late, has_late, 0, MAIN, HEAD)
     if REST > 0:
-        q_rest = _load_block(x_rows + head * HEAD, inside, MAIN, REST, HEAD)
-        keys_early_rest = _load_block(k_early, has_early, MAIN, REST, HEAD)
-        keys_late_rest = _load_block(k_late, has_late, MAIN, REST, HEAD)
-        values_early_rest = _load_block(v_early, has_early, MAIN, REST, HEAD)
-        values_late_rest = _load_block(v_late, has_late, MAIN, REST, HEAD)
+        q_rest = load_block(x_rows + head * HEAD, inside, MAIN, REST, HEAD)
+        keys_early_rest = load_block(k_early, has_early, MAIN, REST, HEAD)
+        keys_late_rest = load_block(k_late, has_late, MAIN, REST, HEAD)
+        values_early_rest = load_block(v_early, has_early, MAIN, REST, HEAD)
+        values_late_rest = load_block(v_late, has_late, MAIN, REST, HEAD)
 
     scores_early = tl.dot(q, keys_early.T)
     scores_late = tl.dot(q, keys_late.T)
@@ -138,10 +138,10 @@ def _cross_attention_kernel(
     odds_early, odds_late = odds_early.to(q.dtype), odds_late.to(q.dtype)
 
     mixed = tl.dot(odds_late, values_late, tl.dot(odds_early, values_early))
-    _store_block(y_rows, inside, mixed * inverse, 0, HEAD)
+    store_block(y_rows, inside, mixed * inverse, 0, HEAD)
     if REST > 0:
         mixed_rest = tl.dot(odds_late, values_late_rest, tl.dot(odds_early, values_early_rest))
-        _store_block(y_rows, inside, mixed_rest * inverse, MAIN, HEAD)
+        store_block(y_rows, inside, mixed_rest * inverse, MAIN, HEAD)
 
 
 def cross_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
@@ -156,7 +156,7 @@ def projected_cross_attention(
     """`cross_attention` of q = linear(x, weight)."""
     if _fits(x, weight, k, v, heads):
         head_size = k.shape[-1] // heads
-        if fuses_projection(x.shape[-1], head_size) and not _split_head(head_size)[1]:
+        if fuses_projection(x.shape[-1], head_size) and not split_head(head_size)[1]:
             return _launch(x, weight, k, v, heads, scale)
     return cross_attention(F.linear(x, weight), k, v, heads, scale)
 
@@ -201,7 +201,7 @@ def _launch(
     batch, queries, depth = x.shape
     _, keys, width = k.shape
     head_size = width // heads
-    main, rest = _split_head(head_size)
+    main, rest = split_head(head_size)
     vector = vector_size(x, head_size, depth)
     tiles = choose_tiles(head_size, weight is not None)
     y = x.new_empty((batch, queries, width), dtype=dtype)

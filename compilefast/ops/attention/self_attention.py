@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,26 +16,50 @@ from compilefast.ops.operands import as_rows, as_tma_operand, cdiv
 from compilefast.ops.primitives import await_inputs, vector_block
 from compilefast.ops.toolchain import GluonDescriptor, gl, jit, tl
 
-HEAD_SIZES = (40, 64)
 BLOCK_QUERIES = 64
-BLOCK_KEYS = 128
-STAGES = 4
 VERDICTS = 256  # The programs that compare a batch's halves.
 BLOCK_VECTORS = 512
 
 
-def choose_pieces(heads: int, tokens: int, multiprocessors: int) -> int:
-    """Pieces of three blocks are the cheapest by the block. A last wave is filled by cutting smaller ones."""
+class Tiles(NamedTuple):
+    groups: int  # The warpgroups that attend. Three have 160 registers a thread, and two have 232.
+    keys: int
+    query_stages: int
+    key_stages: int
+    value_stages: int
+
+
+# By head size. Two warpgroups could take 80 too, but that would be one more kernel for SD1.5 to compile.
+TILES = {
+    40: Tiles(3, 128, 2, 4, 4),
+    64: Tiles(3, 128, 2, 4, 4),
+    72: Tiles(3, 128, 2, 3, 3),
+    128: Tiles(2, 128, 1, 2, 3),
+}
+# For heads of 128: the time that cuDNN takes for a wave of 128 queries, where ours takes 1. It has a slower
+# kernel for rows that its tiles do not divide.
+LIBRARY_WAVE = 1.0
+LIBRARY_RAGGED_WAVE = 1.1
+LONE_BLOCK = 0.7  # The time of a piece in which one of two warpgroups sits out.
+
+
+def choose_pieces(heads: int, tokens: int, groups: int, multiprocessors: int) -> int:
+    """Full pieces are the cheapest by the block. A last wave is filled by cutting smaller ones."""
     blocks = cdiv(tokens, BLOCK_QUERIES)
-    waves = cdiv(heads * cdiv(blocks, 3), multiprocessors)
+    waves = cdiv(heads * cdiv(blocks, groups), multiprocessors)
     return min(waves * multiprocessors, heads * blocks)
 
 
 def library_is_faster(heads: int, tokens: int, head_size: int, multiprocessors: int) -> bool:
-    """cuDNN's tiles of 128 queries take three quarters of a piece's time, and may fit the waves better.
+    """cuDNN's tiles of 128 queries may fit the waves better.
 
-    That decides only on long rows that those tiles divide.
+    For heads of 64 they take three quarters of a piece's time, which decides only on long rows that they
+    divide.
     """
+    if head_size == 128:
+        pairs, lone = divmod(cdiv(heads * cdiv(tokens, BLOCK_QUERIES), multiprocessors), 2)
+        wave = LIBRARY_RAGGED_WAVE if tokens % 128 else LIBRARY_WAVE
+        return wave * cdiv(heads * cdiv(tokens, 128), multiprocessors) <= pairs + LONE_BLOCK * lone
     if head_size != 64 or tokens < 4096 or tokens % 128:
         return False
     ours, theirs = (cdiv(heads * cdiv(tokens, rows), multiprocessors) for rows in (3 * BLOCK_QUERIES, 128))
@@ -113,7 +138,7 @@ def _fits(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> bool:
         dispatch.runs_kernel(q, (k, q.shape), (v, q.shape))
         and q.element_size() == 2
         and q.ndim == 3
-        and q.shape[2] / heads in HEAD_SIZES
+        and q.shape[2] / heads in TILES
         and 2**-90 < scale < 2**90  # The peak is taken before the scale, and `_scaling` must fit fp32.
         and trials.admits(dispatch.GluonKernel.SELF_ATTENTION, q.device, trial, q.dtype, q.shape[2] // heads)
     )
@@ -144,27 +169,34 @@ def _scaling(scale: float) -> tuple[float, float, float]:
     return factor, 2**28 / factor, 2.0 ** math.ceil(math.log2(factor))
 
 
-def _by_heads(x: Tensor, heads: int, rows: int) -> GluonDescriptor:
-    x = as_tma_operand(x).unflatten(-1, (heads, -1)).transpose(1, 2)
-    layout = gl.NVMMASharedLayout(128, 16, 4)
-    return GluonDescriptor(x, list(x.shape), list(x.stride()), [1, 1, rows, 64], layout)
+def _by_heads(x: Tensor, heads: int, rows: int, channels: int) -> GluonDescriptor:
+    x = x.unflatten(-1, (heads, -1)).transpose(1, 2)
+    layout = gl.NVMMASharedLayout(min(2 * channels, 128), 16, 4)
+    return GluonDescriptor(x, list(x.shape), list(x.stride()), [1, 1, rows, channels], layout)
 
 
 def _launch(
     q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, differences: Tensor | None,
-    multiprocessors: int | None = None,
+    multiprocessors: int | None = None, tiles: Tiles | None = None,
 ) -> Tensor:  # fmt: skip
     images, tokens, width = q.shape
+    head_size = width // heads
+    tiles = tiles or TILES[head_size]
     multiprocessors = multiprocessors or dispatch.card(q.device).multiprocessors
-    pieces = choose_pieces(images * heads, tokens, multiprocessors)
+    pieces = choose_pieces(images * heads, tokens, tiles.groups, multiprocessors)
+    main = 128 if head_size == 128 else 64
     y = q.new_empty(q.shape)
+    q, k, v = map(as_tma_operand, (q, k, v))
+    blocks = (q, BLOCK_QUERIES), (k, tiles.keys), (v, tiles.keys), (y, BLOCK_QUERIES)
     dispatch.launch(
         self_attention_kernel, (min(pieces, multiprocessors),), q.device,
-        _by_heads(q, heads, BLOCK_QUERIES), _by_heads(k, heads, BLOCK_KEYS), _by_heads(v, heads, BLOCK_KEYS),
-        _by_heads(y, heads, BLOCK_QUERIES), y.view(torch.float32) if differences is None else differences,
-        int(differences is not None), images, heads, tokens, pieces,
-        choose_pieces(images // 2 * heads, tokens, multiprocessors), *_scaling(scale),
-        BLOCK_M=BLOCK_QUERIES, BLOCK_N=BLOCK_KEYS, STAGES=STAGES, NARROW=width == 40 * heads,
-        VERDICTS=VERDICTS, num_warps=4, maxnreg=128,
+        *(_by_heads(x, heads, rows, main) for x, rows in blocks),
+        *(_by_heads(x, heads, rows, 16) if head_size > main else None for x, rows in blocks),
+        y.view(torch.float32) if differences is None else differences, int(differences is not None),
+        images, heads, tokens, pieces,
+        choose_pieces(images // 2 * heads, tokens, tiles.groups, multiprocessors), *_scaling(scale),
+        HEAD=head_size, GROUPS=tiles.groups, Q_STAGES=tiles.query_stages, K_STAGES=tiles.key_stages,
+        V_STAGES=tiles.value_stages, VERDICTS=VERDICTS,
+        num_warps=4, maxnreg=128 if tiles.groups == 3 else 168,
     )  # fmt: skip
     return y

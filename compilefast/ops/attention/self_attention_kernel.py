@@ -1,15 +1,21 @@
-"""Flash attention for Hopper, in Gluon: one warpgroup fetches by TMA, and three attend.
+"""Flash attention for Hopper, in Gluon: one warpgroup fetches by TMA, and two or three attend.
 
-A piece of work is up to three blocks of one head's queries, one for each warpgroup. They share the keys
-and values, which pass through a ring of slots in shared memory. The warpgroups take turns at the tensor
-cores, so that two are in their softmax while the third multiplies.
+A piece of work is up to one block of a head's queries for each warpgroup. They share the keys and values,
+which pass through rings of slots in shared memory. The warpgroups take turns at the tensor cores, so that
+the others are in their softmax while one multiplies.
+
+A tile's width is a power of two, so a head is in one or two parts: 72 channels are 64 and 16. TMA pads the
+last part with zeros. Descriptors, slots and sums of values come in tuples, with an item for each part.
+
+Keys and values share one ring where four slots of both fit. Otherwise each has its own, so that a slot
+of keys is refilled a step sooner. Queries with just one slot move to registers, and free it for the next.
 """
 
 from __future__ import annotations
 
+from compilefast.ops.attention.warpgroups import await_slot, claim, new_ring, pass_turn, release, take_turn
 from compilefast.ops.primitives import await_inputs
 from compilefast.ops.toolchain import (
-    INTERPRETED,
     constexpr_function,
     gl,
     gluon_jit,
@@ -50,98 +56,111 @@ def _locate(piece: tl.tensor, cuts: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.
 
 
 @gluon_jit
-def _ring(SLOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A slot's `full` barrier says that its bytes have landed, and `empty` that all have read them."""
-    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], hopper.mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], hopper.mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        hopper.mbarrier.init(full.index(slot), count=1)
-        hopper.mbarrier.init(empty.index(slot), count=3)
-    return full, empty
-
-
-@gluon_jit
-def _claim(ring: tl.tuple, count: tl.tensor, BYTES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    full, empty = ring
-    slot = count % full.shape[0]
-    hopper.mbarrier.wait(empty.index(slot), (count // full.shape[0] & 1) ^ 1)
-    sync_warps()  # A warp that fell behind could miss a phase.
-    hopper.mbarrier.expect(full.index(slot), BYTES)
-    return slot, full.index(slot)
-
-
-@gluon_jit
-def _await_slot(ring: tl.tuple, count: tl.tensor, wanted: tl.tensor) -> None:
-    full, _ = ring
-    hopper.mbarrier.wait(full.index(count % full.shape[0]), count // full.shape[0] & 1, pred=wanted)
-
-
-@gluon_jit
-def _release(ring: tl.tuple, count: tl.tensor) -> None:
-    _, empty = ring
-    sync_warps()  # One thread arrives for all four warps.
-    hopper.mbarrier.arrive(empty.index(count % empty.shape[0]))
-
-
-@gluon_jit
-def _turn(INSTRUCTION: tl.constexpr, GROUP: tl.constexpr) -> None:
-    """Named barriers 8 to 10, which Triton leaves free, each join a warpgroup to the one before it."""
-    if not INTERPRETED:
-        barrier = gl.to_tensor(8 + GROUP % 3)
-        gl.inline_asm_elementwise(INSTRUCTION, "=r,r", [barrier], gl.int32, is_pure=False, pack=1)
-
-
-@gluon_jit
-def _take_turn(GROUP: tl.constexpr) -> None:
-    _turn("bar.sync $1, 256;", GROUP)
-
-
-@gluon_jit
-def _pass_turn(GROUP: tl.constexpr) -> None:
-    _turn("bar.arrive $1, 256;", GROUP + 1)
-
-
-@gluon_jit
 def _matrix(slots: tl.tensor, count: tl.tensor) -> tl.tensor:
     return slots.index(count % slots.shape[0]).reshape([slots.shape[3], slots.shape[4]])
 
 
 @gluon_jit
-def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple) -> None:
-    """A row in shared memory has 128 bytes: TMA pads a head to 64 channels with zeros."""
+def _columns(matrix: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return matrix.slice(0, COLUMNS, 1) if matrix.shape[1] > COLUMNS else matrix
+
+
+@gluon_jit
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, _product_layout(COLUMNS))
+
+
+@gluon_jit
+def _load(sources: tl.tuple, slots: tl.tuple, corner: tl.tuple, slot: tl.tensor, landed: tl.tensor) -> None:
+    image, head, row = corner
+    for part in gl.static_range(len(slots)):
+        tma_load(sources[part], [image, head, row, part * slots[0].shape[4]], landed, slots[part].index(slot))
+
+
+@gluon_jit
+def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple, GROUPS: tl.constexpr) -> None:
     q, k, v = sources
-    q_slots, k_slots, v_slots, q_ring, ring = shared
+    q_slots, k_slots, v_slots, q_ring, rings = shared
     tokens, pieces, cuts = work
-    BLOCK_M: tl.constexpr = q_slots.shape[3]
-    BLOCK_N: tl.constexpr = k_slots.shape[3]
+    BLOCK_M: tl.constexpr = q_slots[0].shape[3]
+    BLOCK_N: tl.constexpr = k_slots[0].shape[3]
+    ROW_BYTES: tl.constexpr = 2 * (k_slots[0].shape[4] + (k_slots[1].shape[4] if len(k) > 1 else 0))
     done, count = 0, 0
     for piece in range(gl.program_id(0), pieces, gl.num_programs(0)):
         image, head, first, _ = _locate(piece, cuts)
-        q_slot, q_landed = _claim(q_ring, done, 3 * BLOCK_M * 128)
-        for group in gl.static_range(3):
-            position = [image, head, (first + group) * BLOCK_M, 0]
-            tma_load(q, position, q_landed, q_slots.index(q_slot * 3 + group))
+        q_slot, q_landed = claim(q_ring, done, GROUPS * BLOCK_M * ROW_BYTES)
+        for group in gl.static_range(GROUPS):
+            _load(q, q_slots, (image, head, (first + group) * BLOCK_M), q_slot * GROUPS + group, q_landed)
+        if len(rings) > 1:  # The keys are a step ahead of the values, as they are used.
+            slot, landed = claim(rings[0], count, BLOCK_N * ROW_BYTES)
+            _load(k, k_slots, (image, head, 0), slot, landed)
         for key in range(0, tokens, BLOCK_N):
-            slot, landed = _claim(ring, count, 2 * BLOCK_N * 128)
-            tma_load(k, [image, head, key, 0], landed, k_slots.index(slot))
-            tma_load(v, [image, head, key, 0], landed, v_slots.index(slot))
+            if len(rings) == 1:
+                slot, landed = claim(rings[0], count, 2 * BLOCK_N * ROW_BYTES)
+                _load(k, k_slots, (image, head, key), slot, landed)
+            else:
+                if key + BLOCK_N < tokens:
+                    slot, landed = claim(rings[0], count + 1, BLOCK_N * ROW_BYTES)
+                    _load(k, k_slots, (image, head, key + BLOCK_N), slot, landed)
+                slot, landed = claim(rings[1], count, BLOCK_N * ROW_BYTES)
+            _load(v, v_slots, (image, head, key), slot, landed)
             count += 1
         done += 1  # noqa: SIM113 (Triton has no `enumerate`)
 
 
 @gluon_jit
-def _start_scores(q: tl.tensor, k: tl.tensor, NARROW: tl.constexpr) -> tl.tensor:
+def _queries(slots: tl.tuple, count: tl.tensor, BLOCK_N: tl.constexpr, HELD: tl.constexpr) -> tl.tuple:
+    q: tl.tuple = ()
+    for part in gl.static_range(len(slots)):
+        matrix = _matrix(slots[part], count)
+        q += (matrix.load(gl.DotOperandLayout(0, _product_layout(BLOCK_N), 2)) if HELD else matrix,)
+    return q
+
+
+@gluon_jit
+def _start_scores(q: tl.tuple, k_slots: tl.tuple, count: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
     """A narrow head's last 16 channels are all padding, and are left out."""
-    BLOCK_M: tl.constexpr = q.shape[0]
-    BLOCK_N: tl.constexpr = k.shape[0]
-    scores = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, _product_layout(BLOCK_N))
-    if NARROW:
+    k = _matrix(k_slots[0], count)
+    scores = _zeros(q[0].shape[0], k.shape[0])
+    if HEAD <= 48:
         k_main, k_rest = k.slice(0, 32, 1).permute([1, 0]), k.slice(32, 16, 1).permute([1, 0])
-        main = hopper.warpgroup_mma(q.slice(0, 32, 1), k_main, scores, use_acc=False, is_async=True)
-        started = hopper.warpgroup_mma(q.slice(32, 16, 1), k_rest, main, use_acc=True, is_async=True)
+        main = hopper.warpgroup_mma(q[0].slice(0, 32, 1), k_main, scores, use_acc=False, is_async=True)
+        started = hopper.warpgroup_mma(q[0].slice(32, 16, 1), k_rest, main, use_acc=True, is_async=True)
     else:
-        started = hopper.warpgroup_mma(q, k.permute([1, 0]), scores, use_acc=False, is_async=True)
+        started = hopper.warpgroup_mma(q[0], k.permute([1, 0]), scores, use_acc=False, is_async=True)
+    if len(q) > 1:
+        k_rest = _matrix(k_slots[1], count).permute([1, 0])
+        started = hopper.warpgroup_mma(q[1], k_rest, started, use_acc=True, is_async=True)
     return started
+
+
+@gluon_jit
+def _start_mixing(odds: tl.tensor, shared: tl.tuple, count: tl.tensor, mixed: tl.tuple) -> tl.tuple:
+    _, _, v_slots, _, rings = shared
+    if len(rings) > 1:
+        await_slot(rings[1], count, True)
+    started: tl.tuple = ()
+    for part in gl.static_range(len(mixed)):
+        v = _columns(_matrix(v_slots[part], count), mixed[part].shape[1])
+        started += (hopper.warpgroup_mma(odds, v, mixed[part], use_acc=True, is_async=True),)
+    return started
+
+
+@gluon_jit
+def _finish_mixing(mixing: tl.tuple, odds: tl.tensor, rings: tl.tuple, count: tl.tensor) -> tl.tuple:
+    """The odds must keep their registers until the products have read them."""
+    mixed = hopper.warpgroup_mma_wait(0, deps=mixing + (odds,))  # noqa: RUF005 (Triton has no `*`)
+    release(rings[len(rings) - 1], count)
+    return mixed[: len(mixing)]
+
+
+@gluon_jit
+def _scaled(mixed: tl.tuple, factors: tl.tensor) -> tl.tuple:
+    scaled: tl.tuple = ()
+    for part in gl.static_range(len(mixed)):
+        rows = gl.convert_layout(factors, gl.SliceLayout(1, mixed[part].type.layout))
+        scaled += (mixed[part] * rows[:, None],)
+    return scaled
 
 
 @gluon_jit
@@ -176,32 +195,39 @@ def _odds(scores: tl.tensor, rate: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 @gluon_jit
 def _attend_block(
-    q: tl.tensor, shared: tl.tuple, count: tl.tensor, tokens: tl.tensor, scaling: tl.tuple,
-    GROUP: tl.constexpr, NARROW: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    q: tl.tuple, shared: tl.tuple, count: tl.tensor, tokens: tl.tensor, scaling: tl.tuple,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, HEAD: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Each step's softmax runs while the tensor cores mix the values of the step before."""
-    _, k_slots, v_slots, _, ring = shared
-    BLOCK_N: tl.constexpr = k_slots.shape[3]
-    BLOCK_M: tl.constexpr = q.shape[0]
-    MIXED: tl.constexpr = _product_layout(64)
+    _, k_slots, _, _, rings = shared
+    BLOCK_N: tl.constexpr = k_slots[0].shape[3]
+    DTYPE: tl.constexpr = k_slots[0].dtype
+    MIXED: tl.constexpr = _product_layout(q[0].shape[1])
     ODDS: tl.constexpr = gl.DotOperandLayout(0, MIXED, 2)
-    _await_slot(ring, count, True)
-    scores = hopper.warpgroup_mma_wait(0, deps=(_start_scores(q, _matrix(k_slots, count), NARROW),))
+    await_slot(rings[0], count, True)
+    scores = hopper.warpgroup_mma_wait(0, deps=(_start_scores(q, k_slots, count, HEAD),))
+    if len(rings) > 1:
+        release(rings[0], count)
     scores = _masked(scores, tokens)
     top = gl.max(scores, 1)
     rate = _rate(top, scaling)
     peak = top * rate
     exact_odds = _odds(scores, rate, peak)
     total = _lane_sums(exact_odds)
-    odds = gl.convert_layout(exact_odds.to(q.dtype), ODDS)
-    mixed = gl.zeros([BLOCK_M, 64], gl.float32, MIXED)
-    _await_slot(ring, count + 1, tokens > BLOCK_N)
+    odds = gl.convert_layout(exact_odds.to(DTYPE), ODDS)
+    mixed: tl.tuple = (_zeros(q[0].shape[0], q[0].shape[1]),)
+    if len(q) > 1:  # With sums for the padding too, three warpgroups would run out of registers.
+        mixed += (_zeros(q[0].shape[0], HEAD - q[0].shape[1]),)
+    await_slot(rings[0], count + 1, tokens > BLOCK_N)
     for key in range(BLOCK_N, tokens, BLOCK_N):
-        _take_turn(GROUP)
-        scoring = _start_scores(q, _matrix(k_slots, count + 1), NARROW)
-        mixing = hopper.warpgroup_mma(odds, _matrix(v_slots, count), mixed, use_acc=True, is_async=True)
-        _pass_turn(GROUP)
-        scores = _masked(hopper.warpgroup_mma_wait(1, deps=(scoring,)), tokens - key)
+        take_turn(GROUP)
+        scoring = _start_scores(q, k_slots, count + 1, HEAD)
+        mixing = _start_mixing(odds, shared, count, mixed)
+        pass_turn(GROUP, GROUPS)
+        scores = hopper.warpgroup_mma_wait(len(mixing), deps=(scoring,))
+        if len(rings) > 1:
+            release(rings[0], count + 1)
+        scores = _masked(scores, tokens - key)
         top = gl.maximum(top, gl.max(scores, 1))
         rate = _rate(top, scaling)
         # The maximum keeps the product out of a multiply-add below, where it would go unrounded.
@@ -212,83 +238,107 @@ def _attend_block(
         total *= gl.convert_layout(shrink, gl.SliceLayout(1, total.type.layout))[:, None]
         total += _lane_sums(exact_odds)
         # This wait is a loop, which keeps ptxas from moving the wait below it ahead of the softmax.
-        _await_slot(ring, count + 2, key + BLOCK_N < tokens)
-        mixed, odds = hopper.warpgroup_mma_wait(0, deps=(mixing, odds))
-        _release(ring, count)
-        mixed *= gl.convert_layout(shrink, gl.SliceLayout(1, MIXED))[:, None]
-        odds = gl.convert_layout(exact_odds.to(q.dtype), ODDS)
+        await_slot(rings[0], count + 2, key + BLOCK_N < tokens)
+        mixed = _scaled(_finish_mixing(mixing, odds, rings, count), shrink)
+        odds = gl.convert_layout(exact_odds.to(DTYPE), ODDS)
         count += 1
-    mixing = hopper.warpgroup_mma(odds, _matrix(v_slots, count), mixed, use_acc=True, is_async=True)
-    mixed, odds = hopper.warpgroup_mma_wait(0, deps=(mixing, odds))
-    _release(ring, count)
+    mixed = _finish_mixing(_start_mixing(odds, shared, count, mixed), odds, rings, count)
     # The best key's odds count as they were rounded, so that the rounding cancels where that key dominates.
     best = gl.exp2(gl.fma(top, _rate(top, scaling), -1.0 * peak))
-    rounding = gl.convert_layout(best.to(q.dtype).to(gl.float32) - best, gl.SliceLayout(1, MIXED))
-    inverse = 1.0 / (gl.convert_layout(gl.sum(total, 1), gl.SliceLayout(1, MIXED)) + rounding)
-    return (mixed * inverse[:, None]).to(q.dtype)
+    rounding = gl.convert_layout(best.to(DTYPE).to(gl.float32) - best, gl.SliceLayout(1, MIXED))
+    return _scaled(mixed, 1.0 / (gl.convert_layout(gl.sum(total, 1), gl.SliceLayout(1, MIXED)) + rounding))
 
 
 @gluon_jit
-def _sit_out(ring: tl.tuple, count: tl.tensor, steps: tl.tensor, GROUP: tl.constexpr) -> None:
+def _sit_out(
+    rings: tl.tuple, count: tl.tensor, steps: tl.tensor, GROUP: tl.constexpr, GROUPS: tl.constexpr
+) -> None:
     """A warpgroup with no queries in this piece still keeps the slots and the turns moving."""
     for step in range(steps):
         if step > 0:
-            _take_turn(GROUP)
-            _pass_turn(GROUP)
-        _await_slot(ring, count + step, True)
-        _release(ring, count + step)
+            take_turn(GROUP)
+            pass_turn(GROUP, GROUPS)
+        for ring in gl.static_range(len(rings)):
+            await_slot(rings[ring], count + step, True)
+            release(rings[ring], count + step)
+
+
+@gluon_jit
+def _store(results: tl.tuple, block: tl.tuple, corner: tl.tuple, GROUP: tl.constexpr) -> None:
+    y, y_slots, twin = results
+    image, head, row = corner
+    rounded = [part.to(y_slots[0].dtype) for part in block]
+    hopper.tma.store_wait(0)
+    sync_warps()
+    for part in gl.static_range(len(y)):
+        _columns(_matrix(y_slots[part], GROUP), block[part].shape[1]).store(rounded[part])
+    hopper.fence_async_shared()
+    sync_warps()
+    for part in gl.static_range(len(y)):
+        staged = y_slots[part].index(GROUP)
+        tma_store(y[part], [image, head, row, part * block[0].shape[1]], staged)
+        if twin > 0:
+            tma_store(y[part], [image + twin, head, row, part * block[0].shape[1]], staged)
 
 
 @gluon_jit
 def _attend(
     results: tl.tuple, shared: tl.tuple, work: tl.tuple, scaling: tl.tuple,
-    GROUP: tl.constexpr, NARROW: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    y, y_slots, twin = results
-    q_slots, k_slots, _, q_ring, ring = shared
+    q_slots, k_slots, _, q_ring, rings = shared
     tokens, pieces, cuts = work
-    BLOCK_M: tl.constexpr = q_slots.shape[3]
-    steps = gl.cdiv(tokens, k_slots.shape[3])
-    staged = y_slots.index(GROUP)
-    if GROUP == 2:
-        _pass_turn(GROUP)
+    BLOCK_M: tl.constexpr = q_slots[0].shape[3]
+    BLOCK_N: tl.constexpr = k_slots[0].shape[3]
+    HELD: tl.constexpr = q_slots[0].shape[0] == GROUPS
+    steps = gl.cdiv(tokens, BLOCK_N)
+    if GROUP == GROUPS - 1:
+        pass_turn(GROUP, GROUPS)
     done = 0
     for piece in range(gl.program_id(0), pieces, gl.num_programs(0)):
         image, head, first, blocks = _locate(piece, cuts)
-        _await_slot(q_ring, done, True)
-        if blocks > GROUP:
-            q = _matrix(q_slots, done * 3 + GROUP)
-            block = _attend_block(q, shared, done * steps, tokens, scaling, GROUP, NARROW)
-            hopper.tma.store_wait(0)
-            sync_warps()
-            staged.reshape([BLOCK_M, 64]).store(block)
+        await_slot(q_ring, done, True)
+        q = _queries(q_slots, done * GROUPS + GROUP, BLOCK_N, HELD)
+        if HELD:
             hopper.fence_async_shared()
-            sync_warps()
-            row = (first + GROUP) * BLOCK_M
-            tma_store(y, [image, head, row, 0], staged)
-            if twin > 0:
-                tma_store(y, [image + twin, head, row, 0], staged)
+            release(q_ring, done)
+        if blocks > GROUP:
+            block = _attend_block(q, shared, done * steps, tokens, scaling, GROUP, GROUPS, HEAD)
+            _store(results, block, (image, head, (first + GROUP) * BLOCK_M), GROUP)
         else:
-            _sit_out(ring, done * steps, steps, GROUP)
-        _release(q_ring, done)
+            _sit_out(rings, done * steps, steps, GROUP, GROUPS)
+        if not HELD:
+            release(q_ring, done)
         done += 1  # noqa: SIM113 (Triton has no `enumerate`)
     hopper.tma.store_wait(0)
 
 
 @gluon_jit
+def _slots(parts: tl.tuple, SLOTS: tl.constexpr) -> tl.tuple:
+    return [
+        gl.allocate_shared_memory(x.dtype, [SLOTS, 1, 1, x.block_shape[2], x.block_shape[3]], x.layout)
+        for x in parts
+    ]
+
+
+@gluon_jit
 def self_attention_kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, y: tl.tensor, differences: tl.tensor, compared: tl.int32,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, y: tl.tensor,
+    q_rest: tl.tensor, k_rest: tl.tensor, v_rest: tl.tensor, y_rest: tl.tensor,
+    differences: tl.tensor, compared: tl.int32,
     images: tl.int32, heads: tl.int32, tokens: tl.int32, pieces: tl.int32, pieces_of_half: tl.int32,
     scale_log2: tl.float32, limit: tl.float32, power_of_2: tl.float32,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, NARROW: tl.constexpr,
-    VERDICTS: tl.constexpr, PDL: tl.constexpr,
+    HEAD: tl.constexpr, GROUPS: tl.constexpr, Q_STAGES: tl.constexpr, K_STAGES: tl.constexpr,
+    V_STAGES: tl.constexpr, VERDICTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """If the batch's halves were `compared` and all `differences` are 0, the first is written to both."""
-    q_slots = gl.allocate_shared_memory(q.dtype, [2 * 3, 1, 1, BLOCK_M, 64], q.layout)
-    k_slots = gl.allocate_shared_memory(q.dtype, [STAGES, 1, 1, BLOCK_N, 64], q.layout)
-    v_slots = gl.allocate_shared_memory(q.dtype, [STAGES, 1, 1, BLOCK_N, 64], q.layout)
-    y_slots = gl.allocate_shared_memory(q.dtype, [3, 1, 1, BLOCK_M, 64], q.layout)
-    shared = q_slots, k_slots, v_slots, _ring(2), _ring(STAGES)
+    PARTS: tl.constexpr = 2 if q.block_shape[3] < HEAD else 1
+    qs, ks, vs, ys = (q, q_rest)[:PARTS], (k, k_rest)[:PARTS], (v, v_rest)[:PARTS], (y, y_rest)[:PARTS]
+    q_slots, k_slots, v_slots = _slots(qs, Q_STAGES * GROUPS), _slots(ks, K_STAGES), _slots(vs, V_STAGES)
+    y_slots = _slots(ys, GROUPS)
+    q_ring, k_ring = new_ring(Q_STAGES, GROUPS), new_ring(K_STAGES, GROUPS)
+    rings = (k_ring,) if K_STAGES == V_STAGES and K_STAGES >= 4 else (k_ring, new_ring(V_STAGES, GROUPS))
+    shared = q_slots, k_slots, v_slots, q_ring, rings
     hopper.fence_async_shared()
     await_inputs(PDL)
 
@@ -297,18 +347,18 @@ def self_attention_kernel(
         verdict = gl.arange(0, VERDICTS, gl.BlockedLayout([VERDICTS // 32], [32], [4], [0]))
         if gl.max(gl.load(differences + verdict), 0) == 0:
             twin, pieces = images // 2, pieces_of_half
-    all_heads, blocks = (images - twin) * heads, gl.cdiv(tokens, BLOCK_M)
+    all_heads, blocks = (images - twin) * heads, gl.cdiv(tokens, q.block_shape[2])
     each = pieces // all_heads
     work = tokens, pieces, (heads, all_heads, blocks, each, pieces - each * all_heads, gl.cdiv(blocks, each))
-    results, scaling = (y, y_slots, twin), (scale_log2, limit, power_of_2)
+    results, scaling = (ys, y_slots, twin), (scale_log2, limit, power_of_2)
     # The first partition gets the registers that are left. Attending there, ptxas would spill.
     gl.warp_specialize(
         [
-            (_fetch, ((q, k, v), shared, work)),
-            (_attend, (results, shared, work, scaling, 0, NARROW)),
-            (_attend, (results, shared, work, scaling, 1, NARROW)),
-            (_attend, (results, shared, work, scaling, 2, NARROW)),
-        ],
-        [4, 4, 4],
-        [160, 160, 160],
+            (_fetch, ((qs, ks, vs), shared, work, GROUPS)),
+            (_attend, (results, shared, work, scaling, 0, GROUPS, HEAD)),
+            (_attend, (results, shared, work, scaling, 1, GROUPS, HEAD)),
+            (_attend, (results, shared, work, scaling, 2, GROUPS, HEAD)),
+        ][: 1 + GROUPS],
+        [4] * GROUPS,
+        [160 if GROUPS == 3 else 232] * GROUPS,
     )

@@ -41,7 +41,7 @@ def choose_attention(graph: Graph) -> int:
     for node in calls_to(graph, aten.scaled_dot_product_attention.default):
         query, key, _, mask, *_ = arguments(node)
         if mask and len(shape(query)) == 4 and shape(mask)[-1:] == shape(key)[-2:-1]:
-            readers[_without_repeats(mask), spec(query).dtype].append(node)
+            readers[without_repeats(mask), spec(query).dtype].append(node)
     matches = 0
     for (mask, dtype), attentions in readers.items():
         first, is_boolean = attentions[0], spec(mask.source).dtype is torch.bool
@@ -49,7 +49,7 @@ def choose_attention(graph: Graph) -> int:
         prepares = not is_ready and (len(attentions) > 1 or _is_hoisted(mask.source, first))
         if prepares or any(shape(arguments(node)[3]) != mask.sizes for node in attentions):
             smallest = reshaped(first, mask.source, mask.sizes)
-            prepared = _prepared(first, smallest, dtype) if prepares else smallest
+            prepared = as_additive(first, smallest, dtype) if prepares else smallest
             for node in attentions:
                 node.update_arg(3, prepared)
             matches += len(attentions)
@@ -61,7 +61,7 @@ def _is_hoisted(source: Node, reader: Node) -> bool:
     return is_kept and stage(source) < stage(reader)
 
 
-def _without_repeats(mask: Node) -> Mask:
+def without_repeats(mask: Node) -> Mask:
     if is_call(mask, aten.expand.default, aten.repeat.default):
         source = arguments(mask)[0]
         sizes = (1,) * (len(shape(mask)) - len(shape(source))) + shape(source)
@@ -79,7 +79,7 @@ def _without_repeats(mask: Node) -> Mask:
     return Mask(mask, shape(mask))
 
 
-def _prepared(before: Node, mask: Node, dtype: torch.dtype) -> Node:
+def as_additive(before: Node, mask: Node, dtype: torch.dtype) -> Node:
     *rows, keys = sizes = shape(mask)
     if spec(mask).dtype is torch.bool:  # log(1) = 0, and log(0) = -inf
         mask = emit(

@@ -21,13 +21,17 @@ SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 RESHAPES = (aten.reshape.default, aten.unflatten.int)
 
 
-def unmasked_attentions(graph: Graph) -> Iterator[tuple[Node, Node, Node, Node, float]]:
-    """Each with its q, k and v as they were before their split into heads, and its scale."""
+def split_attentions(graph: Graph) -> Iterator[tuple[Node, Node, Node, Node, float]]:
+    """Those that are not causal: each with its q, k and v before their split into heads, and its scale."""
     for node in calls_to(graph, aten.scaled_dot_product_attention.default):
-        query, key, value, mask, _, is_causal, scale, *_ = arguments(node)
+        query, key, value, _, _, is_causal, scale, *_ = arguments(node)
         q, k, v = _before_split(query), _before_split(key), _before_split(value)
-        if q and k and v and mask is None and not is_causal:
+        if q and k and v and not is_causal:
             yield node, q, k, v, shape(query)[-1] ** -0.5 if scale is None else scale
+
+
+def unmasked_attentions(graph: Graph) -> Iterator[tuple[Node, Node, Node, Node, float]]:
+    return (found for found in split_attentions(graph) if arguments(found[0])[3] is None)
 
 
 def _before_split(node: Node) -> Node | None:

@@ -3,7 +3,7 @@
 from torch.fx import Graph
 
 from compilefast.graph.nodes import arguments, emit, replace, shape
-from compilefast.ops.attention.self_attention import HEAD_SIZES, self_attention
+from compilefast.ops.attention.self_attention import TILES, self_attention
 from compilefast.ops.attention.wide_attention import MIN_WIDTH, wide_attention
 from compilefast.passes.attention.matchers import split_like, unmasked_attentions
 
@@ -15,7 +15,7 @@ def fuse_self_attention(graph: Graph) -> int:
         if not shape(query) == shape(key) == shape(value):
             continue
         _, heads, _, size = shape(query)
-        if size in HEAD_SIZES:
+        if size in TILES:
             fused = emit(node, self_attention, q, k, v, heads, scale, shape=shape(q))
         elif heads == 1 and size >= MIN_WIDTH:
             fused = emit(node, wide_attention, q, k, v, scale, shape=shape(q))

@@ -9,12 +9,14 @@ from torch.fx import Graph
 
 from compilefast.graph.nodes import Stage, aten, calls_to, depending_on, shape, stage
 from compilefast.ops.attention.cross_attention import cross_attention, projected_cross_attention
+from compilefast.ops.attention.padded_attention import padded_attention
 from compilefast.ops.attention.self_attention import guided_self_attention, self_attention
 
 _ATTENTIONS = (
     self_attention,
     cross_attention,
     projected_cross_attention,
+    padded_attention,
     aten.scaled_dot_product_attention.default,
 )
 

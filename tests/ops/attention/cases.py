@@ -2,6 +2,7 @@
 
 import torch
 
+from compilefast.ops.attention.padded_attention import key_lengths, padded_attention
 from compilefast.ops.attention.self_attention import guided_self_attention, self_attention
 from compilefast.ops.attention.wide_attention import wide_attention
 from tests.ops.attention import norm_rope_cases
@@ -20,6 +21,11 @@ def _packed(draw, batch, tokens, width):
 def self_attention_call(draw, batch, tokens, heads, head_size, sharpness=1.0):
     args = (*_packed(draw, batch, tokens, heads * head_size), heads, sharpness * head_size**-0.5)
     return Call(self_attention, args, _by_query_blocks, "self_attention")
+
+
+def attention_128_call(draw, batch, tokens, heads):
+    """Heads of 128, by the op that never leaves a size to the library."""
+    return self_attention_call(draw, batch, tokens, heads, 128)._replace(op=guided_self_attention)
 
 
 def guided_attention_call(draw, batch, tokens, heads, head_size, differing=None):
@@ -46,12 +52,40 @@ def wide_attention_call(draw, batch, tokens, width=512, sharpness=1.0):
     return Call(wide_attention, args, lambda q, k, v, scale: _by_query_blocks(q, k, v, 1, scale), "attention")
 
 
+def _masked(q, k, v, mask, lengths, heads, scale):
+    q, k, v = (tensor.unflatten(-1, (heads, -1)) for tensor in (q, k, v))
+    odds = (torch.einsum("blhd,bshd->bhls", q, k) * scale + mask).softmax(-1)
+    odds = odds.masked_fill(mask.isneginf().all(-1, keepdim=True), 0)
+    return torch.einsum("bhls,bshd->blhd", odds, v).flatten(2)
+
+
+def padded_attention_call(draw, batch, queries, heads, head_size, keys, spans, fill=-1e4, outlier=None):
+    """Each mask keeps one span of keys. The last key's first channel may be an `outlier`."""
+    q, k, v = (draw(batch, tokens, heads * head_size) for tokens in (queries, keys, keys))
+    mask = draw(len(spans), 1, 1, keys)
+    for row, (start, stop) in zip(mask, spans, strict=True):
+        row[..., :start] = row[..., stop:] = fill
+    if outlier:
+        k[:, -1, 0] = outlier
+    args = q, k, v, mask, key_lengths(k, heads), heads, head_size**-0.5
+    return Call(padded_attention, args, _masked, "padded_attention")
+
+
+_PADDED = {"queries": 70, "heads": 2, "head_size": 72, "keys": 150}
 ODD_CASES = norm_rope_cases.ODD_CASES | by_name(
     [
         (self_attention_call, 1, {"tokens": 5, "heads": 2, "head_size": 64, "sharpness": 3.0}),
         (self_attention_call, 1, {"tokens": 650, "heads": 1, "head_size": 64, "sharpness": 30.0}),
         (self_attention_call, 1, {"tokens": 256, "heads": 3, "head_size": 64}),
         (self_attention_call, 3, {"tokens": 200, "heads": 1, "head_size": 40}),
+        (self_attention_call, 2, {"tokens": 400, "heads": 1, "head_size": 72}),
+        (self_attention_call, 1, {"tokens": 9, "heads": 5, "head_size": 72, "sharpness": 3.0}),
+        (attention_128_call, 1, {"tokens": 400, "heads": 2}),
+        (guided_attention_call, 2, {"tokens": 70, "heads": 2, "head_size": 72}),
+        (padded_attention_call, 2, _PADDED | {"spans": [(0, 8), (0, 150)]}),
+        (padded_attention_call, 2, _PADDED | {"spans": [(70, 129), (0, 0)], "fill": -torch.inf}),
+        (padded_attention_call, 2, _PADDED | {"spans": [(0, 9)], "fill": -200, "outlier": 3e3}),
+        (padded_attention_call, 1, _PADDED | {"spans": [(0, 65)], "head_size": 40}),
         (sharp_attention_call, 1, {"tokens": 300, "head_size": 64}),
         *[
             (guided_attention_call, 2, {"tokens": 70, "heads": 1, "head_size": 40, "differing": operand})
@@ -72,4 +106,8 @@ def model_cases(side):
         if shrink == 1:
             table += [(guided_attention_call, 2, options | {"differing": operand}) for operand in (None, 2)]
     table.append((self_attention_call, 2, {"tokens": side**2 + 333, "heads": 24, "head_size": 64}))  # SD3.5
+    table.append((self_attention_call, 2, {"tokens": side**2, "heads": 16, "head_size": 72}))  # PixArt
+    prompts = {"keys": 300, "spans": [(0, 8), (0, 140)]}
+    table.append((padded_attention_call, 2, {"queries": side**2, "heads": 16, "head_size": 72} | prompts))
+    table.append((attention_128_call, 1, {"tokens": side**2 + 64, "heads": 30}))  # Z-Image
     return by_name(table) | norm_rope_cases.model_cases(side)

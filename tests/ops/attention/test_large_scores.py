@@ -29,6 +29,8 @@ def wide(q, k, v, heads, scale):
 KERNELS = {
     "self-40": (self_attention, 2, 40, 700),
     "self-64": (self_attention, 2, 64, 700),
+    "self-72": (self_attention, 2, 72, 700),
+    "guided-128": (guided_self_attention, 2, 128, 700),
     "guided": (guided_self_attention, 2, 40, 700),
     "cross": (cross_attention, 2, 80, 77),
     "projected": (projected, 2, 40, 77),

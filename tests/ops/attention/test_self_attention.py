@@ -40,6 +40,37 @@ def test_fits_hopper_and_a_new_size_compiles_nothing(name):
         assert max(map(int, re.findall(r"bar(?:rier)?\.sync\s+(\d+)", ptx)), default=0) < 8
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("head_size", self_attention.TILES)
+def test_each_head_size_fits_and_its_products_overlap(head_size):
+    call = attention_cases.self_attention_call(Draw("meta", torch.bfloat16), 1, 64, 2, head_size)
+    with compiling_for(90) as kernels, dispatch.launches_diverted(print):
+        call()
+    (kernel,) = kernels
+    assert kernel.metadata.shared <= CARDS[90].shared_memory and not barriers_with_reusable_memory(kernel)
+    # Short of registers, ptxas waits after every instruction. The source has four waits for a warpgroup.
+    assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") in range(1, 13)
+
+
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_padded_attention_fits_and_a_new_size_compiles_nothing(architecture):
+    with compiling_for(architecture) as kernels:
+        for batch, queries, keys in ((1, 1, 81), (2, 4096, 300), (16, 16, 512)):
+            draw, spans = Draw("meta", torch.float16), [(0, 1)] * batch
+            attention_cases.padded_attention_call(draw, batch, queries, 16, 72, keys, spans)()
+    assert len(kernels) == 3
+    (kernel,) = set(kernels)
+    assert kernel.metadata.shared <= CARDS[architecture].shared_memory and resources(kernel)[1] == 0
+
+
+@pytest.mark.gpu
+def test_padded_attention_reads_no_value_after_the_last_key_that_counts():
+    call = attention_cases.padded_attention_call(Draw("cuda", torch.bfloat16), 1, 200, 2, 72, 300, [(0, 70)])
+    (expected,) = check_kernel(call)
+    call.args[2][:, 70:] = torch.nan
+    assert torch.equal(call()[0], expected)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_other_cards_run_the_reference(name):
     assert not kernels_of(name, 80) and not kernels_of(name, 89)
@@ -77,20 +108,21 @@ def test_wide_attention_holds_the_odds_of_one_wave(tokens, grids):
     assert [call.args[1][0] for call in launch.call_args_list[1::2]] == grids
 
 
+@pytest.mark.parametrize("groups", [2, 3])
 @pytest.mark.parametrize("multiprocessors", [4, 114, 132])
-def test_pieces_cover_each_block_once_and_come_largest_first(multiprocessors):
+def test_pieces_cover_each_block_once_and_come_largest_first(multiprocessors, groups):
     scalars = SimpleNamespace(where=lambda test, yes, no: yes if test else no, maximum=max, minimum=min)
     with mock.patch.object(self_attention_kernel, "gl", scalars):
         for heads in (1, 5, 16, 40, 133):
             for blocks in (*range(1, 20), 36, 64, 145):
-                pieces = self_attention.choose_pieces(heads, blocks * 64, multiprocessors)
+                pieces = self_attention.choose_pieces(heads, blocks * 64, groups, multiprocessors)
                 each, extra = divmod(pieces, heads)
                 cuts = heads, heads, blocks, each, extra, -(-blocks // each)
                 found = [self_attention_kernel._locate.fn(piece, cuts)[1:] for piece in range(pieces)]
                 covered = sorted((head, first + i) for head, first, size in found for i in range(size))
                 assert covered == [(head, block) for head in range(heads) for block in range(blocks)]
-                triples = [size == 3 for *_, size in found]
-                assert triples == sorted(triples, reverse=True) and max(size for *_, size in found) <= 3
+                full = [size == groups for *_, size in found]
+                assert full == sorted(full, reverse=True) and max(size for *_, size in found) <= groups
 
 
 @pytest.mark.gpu

@@ -17,7 +17,13 @@ def attend(w, x, heads=2, **options):
 @pytest.mark.parametrize("options", [{}, {"scale": 0.01}])
 @pytest.mark.parametrize(
     ("heads", "size", "op"),
-    [(2, 40, "self_attention"), (3, 64, "self_attention"), (1, 512, "wide_attention")],
+    [
+        (2, 40, "self_attention"),
+        (3, 64, "self_attention"),
+        (2, 72, "self_attention"),
+        (2, 128, "self_attention"),
+        (1, 512, "wide_attention"),
+    ],
 )
 def test_self_attention(heads, size, op, options):
     weights, inputs = randn((3 * heads * size, 6)), randn((2, 20, 6))
@@ -35,6 +41,41 @@ def test_self_attention_near_miss(size, keys, causal, masked):
 
     inputs = randn((2, 90, 2 * size), (2, keys, 2 * size), (2, keys, 2 * size), (90, keys))
     assert matches("self_attention", function, [], inputs) == 0
+
+
+def over_prompt(make_mask, size=72, keys=100):
+    def function(x, prompt, marks):
+        return attention(x, prompt, prompt.sin(), 2, attn_mask=make_mask(marks > 0))
+
+    inputs = randn((2, 20, 2 * size), (2, keys, 2 * size), (2, 1, keys))
+    return step_ops(function, [], inputs, conditioning=(1, 2))
+
+
+@pytest.mark.parametrize(
+    "make_mask",
+    [
+        lambda kept: kept[:, None],
+        lambda kept: kept[:1, None].expand(2, 2, 20, -1),
+        lambda kept: (~kept * -1e4).double().repeat_interleave(2, dim=0).view(2, 2, 1, -1),
+    ],
+    ids=["boolean", "one for all", "additive, for each head"],
+)
+def test_a_mask_on_a_prompts_keys_leaves_one_op_in_the_step(make_mask):
+    assert over_prompt(make_mask) == {"padded_attention": 1}
+
+
+@pytest.mark.parametrize(
+    ("make_mask", "sizes"),
+    [
+        (lambda kept: torch.stack([kept, ~kept], 1), {}),
+        (lambda kept: kept[:, None] | torch.eye(20, 100, dtype=torch.bool), {}),
+        (lambda kept: kept[:, None], {"size": 128}),
+        (lambda kept: kept[:, None], {"keys": 520}),
+    ],
+    ids=["by head", "by query", "wide heads", "many keys"],
+)
+def test_padded_attention_near_miss(make_mask, sizes):
+    assert over_prompt(make_mask, **sizes) == {"scaled_dot_product_attention": 1}
 
 
 def test_share_halves_takes_the_first_attention_of_each_branch():
