@@ -18,6 +18,7 @@ from compilefast.ops.library import merged_weight
 from compilefast.passes.fp8.fp8_linear import quantized_specs, require_fp8
 from compilefast.passes.fp8.layers import Layer, block_layers
 from compilefast.passes.fp8.producers import fuse_into_producer, is_activation, is_norm
+from compilefast.passes.linear.swiglu import join_gated_layers, separate_gated_layers
 
 # With this many outputs, a kernel that does nothing but quantise the input costs all that the product saves.
 BREAK_EVEN_WIDTH = 1280
@@ -25,6 +26,7 @@ BREAK_EVEN_WIDTH = 1280
 
 def quantize_blocks(graph: Graph) -> int:
     """Returns the number of layers."""
+    separate_gated_layers(graph)
     groups: dict[tuple[Node, ...], list[Layer]] = defaultdict(list)
     for layer in block_layers(graph):
         require_fp8(spec(layer.result))
@@ -35,6 +37,7 @@ def quantize_blocks(graph: Graph) -> int:
     chosen.sort(key=lambda group: max(group[0].inputs), reverse=True)
     for quantizer in [_lower(group) for group in chosen]:
         fuse_into_producer(quantizer)
+    join_gated_layers(graph)
     return sum(map(len, chosen))
 
 

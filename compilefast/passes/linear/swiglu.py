@@ -1,7 +1,8 @@
 """value * activation(gate) = gated(value, gate, activation), for SiLU and both forms of GELU.
 
 The two are the outputs of two linear layers, or parts of one's. Those have dense rows, which the kernel
-reads where they lie.
+reads where they lie. Two layers of one input that nothing else reads become `linear_gated`, which writes
+neither output.
 """
 
 import operator
@@ -16,6 +17,8 @@ from compilefast.graph.nodes import (
     emit,
     is_call,
     is_only_use,
+    is_plain_linear,
+    is_static,
     replace,
     shape,
     spec,
@@ -23,6 +26,7 @@ from compilefast.graph.nodes import (
 )
 from compilefast.ops.library import linear_into
 from compilefast.ops.linear.geglu import gated
+from compilefast.ops.linear.linear_geglu import linear_gated
 from compilefast.passes.linear.matchers import is_tanh_gelu
 
 _PARTS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
@@ -43,7 +47,30 @@ def fuse_swiglu(graph: Graph) -> int:
                 replace(node, emit(node, gated, value, gate, activation))
                 matches += 1
                 break
+    join_gated_layers(graph)
     return matches
+
+
+def join_gated_layers(graph: Graph) -> None:
+    for node in calls_to(graph, gated):
+        *layers, activation = arguments(node)
+        if not all(is_plain_linear(layer) and len(layer.users) == 1 for layer in layers):
+            continue
+        (x, other), weights, biases = zip(*map(arguments, layers), strict=True)
+        is_biased = all(biases) and is_static(*biases)
+        if x is other and stage(x) is stage(node) and (is_biased or not any(biases)):
+            sizes = (2 * shape(node)[-1],)
+            bias = emit(node, aten.cat.default, list(biases), shape=sizes) if is_biased else None
+            replace(node, emit(node, linear_gated, x, *weights, bias, activation))
+
+
+def separate_gated_layers(graph: Graph) -> None:
+    """Undoes `join_gated_layers`, for a pass that has its own use for the layers."""
+    for node in calls_to(graph, linear_gated):
+        x, *weights, bias, activation = arguments(node)
+        biases = arguments(bias)[0] if bias else (None, None)
+        layers = [emit(node, aten.linear.default, x, *each) for each in zip(weights, biases, strict=True)]
+        replace(node, emit(node, gated, *layers, activation))
 
 
 def _as_activation(node: Node) -> tuple[Node, str] | None:

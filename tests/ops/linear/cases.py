@@ -1,7 +1,9 @@
 import math
+from unittest import mock
 
 import torch
 
+from compilefast.ops.linear import linear_geglu
 from compilefast.ops.linear.geglu import gated
 from tests.ops.cases import Call, by_name
 
@@ -24,6 +26,24 @@ def gated_call(draw, shape, activation="silu", halves=False, std=2.0):
     return Call(gated, (value, gate, activation), _gated, "swiglu")
 
 
+def _linear_gated(x, value_weight, gate_weight, bias, activation):
+    both = torch.nn.functional.linear(x, torch.cat([value_weight, gate_weight]), bias)
+    return _gated(*both.chunk(2, -1), activation)
+
+
+def _linear_gated_at_any_size(*args):
+    with mock.patch.object(linear_geglu, "library_is_faster", return_value=False):
+        return linear_geglu.linear_gated(*args)
+
+
+def linear_gated_call(draw, shape, width, order=(0, 2), bias=False, activation="silu"):
+    """`order` picks the value's weight and the gate's: of three in one tensor, and one with other strides."""
+    std = shape[-1] ** -0.5
+    weights = [*draw(3, width, shape[-1], std=std), draw(width, shape[-1] + 8, std=std)[:, 8:]]
+    args = draw(*shape), *(weights[index] for index in order), draw(2 * width) if bias else None, activation
+    return Call(_linear_gated_at_any_size, args, _linear_gated, "linear_geglu")
+
+
 ODD_CASES = by_name(
     [
         (gated_call, (3, 7, 320), {}),
@@ -31,6 +51,9 @@ ODD_CASES = by_name(
         (gated_call, (2, 5, 264), {"activation": "gelu_tanh", "halves": True}),
         (gated_call, (9, 85), {"activation": "gelu_tanh", "std": 3000.0}),
         (gated_call, (300,), {"activation": "gelu"}),
+        (linear_gated_call, (2, 70, 72), {"width": 136}),
+        (linear_gated_call, (9, 520), {"width": 24, "order": (2, 0), "bias": True}),
+        (linear_gated_call, (9, 2056), {"width": 8, "order": (3, 0), "activation": "gelu_tanh"}),
     ]
 )
 
@@ -40,6 +63,7 @@ def model_cases(side):
     return by_name(
         [
             (gated_call, (1, side * side + 32, 10240), {}),
+            (linear_gated_call, (1, side * side + 64, 3840), {"width": 10240, "order": (2, 0)}),
             (gated_call, (1, side * side // 4, 18432), {"halves": True}),
             (gated_call, (2, 4 * side, 10240), {"activation": "gelu_tanh"}),
         ]

@@ -176,7 +176,8 @@ GELU_BYTES = HIDDEN * (C + 4) + C * (HIDDEN + 4)
 def test_a_short_budget_goes_to_the_layers_with_most_tokens(adapters):
     with limited_to(GELU_BYTES):
         built = build(two_streams, adapters, disable=["pack_projections"])
-    assert built.rewrites["fp8_blocks"] == 2 and "gated" in built.stages.step_ops
+    assert built.rewrites["fp8_blocks"] == 2
+    assert ("gated" if adapters else "linear_gated") in built.stages.step_ops
     assert (built.budget.spent, built.budget.unquantized) == (GELU_BYTES, 3)
     assert any(text and "budget" in text for _, text, _ in notes.notes_on(built, wants_graphs=False))
 

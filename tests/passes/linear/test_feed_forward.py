@@ -74,13 +74,29 @@ def test_wide_projections_are_not_packed():
 
 
 @pytest.mark.parametrize("activation", [F.silu, tanh_gelu, spelt_out_gelu, F.gelu])
-@pytest.mark.parametrize(("disable", "products"), [((), 1), (["pack_projections"], 2)])
-def test_swiglu_of_two_projections(activation, disable, products):
+@pytest.mark.parametrize(
+    ("disable", "expected"), [((), {"linear": 1, "gated": 1}), (["pack_projections"], {"linear_gated": 1})]
+)
+def test_swiglu_of_two_projections(activation, disable, expected):
     def function(a, b, x):
         return activation(F.linear(x, a)) * F.linear(x, b)
 
     ops = step_ops(function, randn((8, 6), (8, 6)), randn((2, 5, 6)), disable=disable)
-    assert ops == {"linear": products, "gated": 1}
+    assert ops == expected
+
+
+@pytest.mark.parametrize("change", [None, "one bias", "two inputs", "value read twice"])
+def test_swiglu_takes_in_both_layers_if_they_are_alike(change):
+    def function(a, b, a_bias, b_bias, x):
+        value = F.linear(
+            x.sin() if change == "two inputs" else x, b, None if change == "one bias" else b_bias
+        )
+        product = F.silu(F.linear(x, a, a_bias)) * value
+        return (product, value) if change == "value read twice" else product
+
+    weights = randn((8, 6), (8, 6), (8,), (8,))
+    ops = step_ops(function, weights, randn((2, 5, 6)), disable=["pack_projections"])
+    assert (ops["linear"], ops["gated"]) == (2, 1) if change else ops == {"linear_gated": 1}
 
 
 def test_swiglu_of_one_projections_halves():
