@@ -46,7 +46,7 @@ def _keys_that_count(
 
 
 @jit
-def _padded_attention_kernel(
+def _padded_cross_attention_kernel(
     q: tl.tensor, q_stride: tl.int64, k: tl.tensor, k_stride: tl.int64, v: tl.tensor, v_stride: tl.int64,
     mask: tl.tensor, mask_stride: tl.int64, lengths: tl.tensor, y: tl.tensor,
     queries: tl.int32, keys: tl.int32, heads: tl.int32, scale: tl.float32,
@@ -118,7 +118,7 @@ def padded_attention(
     if mask.stride(-1) != 1 or mask.data_ptr() % 16:
         mask = as_aligned(mask)
     dispatch.launch(
-        _padded_attention_kernel, (batch * cdiv(queries, TILES.queries) * heads,), q.device,
+        _padded_cross_attention_kernel, (batch * cdiv(queries, TILES.queries) * heads,), q.device,
         *as_rows(q, 8, y), *as_rows(k, 8, y), *as_rows(v, 8, y), mask, mask.stride(0) if len(mask) > 1 else 0,
         as_aligned(lengths), y, queries, k.shape[1], heads, float(scale),
         HEAD=width // heads, MAIN=main, REST=rest, MAX_KEYS=MAX_KEYS,

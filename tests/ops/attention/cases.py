@@ -68,7 +68,7 @@ def padded_attention_call(draw, batch, queries, heads, head_size, keys, spans, f
     if outlier:
         k[:, -1, 0] = outlier
     args = q, k, v, mask, key_lengths(k, heads), heads, head_size**-0.5
-    return Call(padded_attention, args, _masked, "padded_attention")
+    return Call(padded_attention, args, _masked, "padded_cross_attention")
 
 
 _PADDED = {"queries": 70, "heads": 2, "head_size": 72, "keys": 150}
