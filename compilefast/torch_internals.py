@@ -43,6 +43,11 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def is_bare(module: nn.Module) -> bool:
+    """Whether nothing is around its own `forward`."""
+    return not ("forward" in vars(module) or module._forward_pre_hooks or module._forward_hooks)
+
+
 def module_called_in(frame: FrameType | None) -> nn.Module | None:
     """The module whose `__call__` runs in `frame`, if one does."""
     is_call = frame is not None and frame.f_code.co_name == "_wrapped_call_impl"
@@ -70,24 +75,48 @@ def is_being_traced() -> bool:
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
     )
 
 
 def function_modes() -> list[Any]:
     """The active ones. That of `with torch.device(...)` and `set_default_device` is given as its device."""
+    if not torch._C._len_torch_function_stack():
+        return []
     modes = torch.overrides._get_current_function_mode_stack()
     return [mode.device if type(mode) is DeviceContext else mode for mode in modes]
 
 
-def kernel_switches() -> dict[str, Any]:
-    """Those that have no public getter, or one that fails after the newer setters were used."""
+@functools.cache
+def kernel_switches() -> dict[str, Callable[[], Any]]:
+    """Their getters. Some have no public one, and those of the rest take ten times as long."""
+    c, precision = torch._C, torch._C._get_fp32_precision_getter
     return {
-        "reductions in fp16": torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
-        "reductions in bf16": torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
-        "the BLAS library": torch._C._get_blas_preferred_backend(),
-        "the order of attention kernels": tuple(torch._C._get_sdp_priority_order()),
+        "deterministic algorithms": c._get_deterministic_algorithms,
+        "TF32": lambda: (precision("cuda", "matmul"), precision("cuda", "conv")),
+        "allow_fp16_accumulation": c._get_cublas_allow_fp16_accumulation,
+        "the choice of attention kernels": lambda: (
+            c._get_cudnn_sdp_enabled(),
+            c._get_flash_sdp_enabled(),
+            c._get_mem_efficient_sdp_enabled(),
+            c._get_math_sdp_enabled(),
+            c._get_math_sdp_allow_fp16_bf16_reduction(),
+        ),
+        "cuDNN's settings": lambda: (
+            c._get_cudnn_enabled(),
+            c._get_cudnn_benchmark(),
+            c._get_cudnn_deterministic(),
+        ),
+        "reductions in fp16": c._get_cublas_allow_fp16_reduced_precision_reduction,
+        "reductions in bf16": c._get_cublas_allow_bf16_reduced_precision_reduction,
+        "the BLAS library": c._get_blas_preferred_backend,
+        "the order of attention kernels": lambda: tuple(c._get_sdp_priority_order()),
     }
+
+
+def current_stream_handle(device: torch.device) -> int:
+    """`torch.cuda.current_stream` takes as long as a launch does."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 @functools.cache

@@ -34,7 +34,7 @@ from compilefast.runtime.loop import Branch
 from compilefast.runtime.occasion import FRUGAL, Occasion, Terms
 from compilefast.runtime.overlap import leave_mark
 from compilefast.runtime.runner import Runner
-from compilefast.torch_internals import call_original, forward_hooks
+from compilefast.torch_internals import call_original, is_bare
 
 # Of a model that is offloaded after each image. Its user has no room to spare.
 _DERIVED_SHARE_IF_OFFLOADED = 0.05
@@ -82,7 +82,7 @@ class Component:
     def call(self, module: nn.Module, args: Arguments, kwargs: Keywords, layout: Any) -> Any:
         """As `module(*args, **kwargs)`. Hooks and wrappers around its own `forward` run as they are."""
         whole = functools.partial(call_original, module)
-        if "forward" not in vars(module) and not forward_hooks(module):
+        if is_bare(module):
             return self._forward(module, layout, whole, args, kwargs)
         with self._lock():
             if slot := innermost_slot(module, self._role.places_of_forward(module)):

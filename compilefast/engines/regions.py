@@ -7,8 +7,8 @@ A region that is refused is split in turn, so one call finds the parts that work
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -28,22 +28,34 @@ from compilefast.guard.surroundings import Surroundings
 from compilefast.guard.walk import OWN_ATTRIBUTE
 from compilefast.locks import ProcessLock
 from compilefast.options import Options
+from compilefast.runtime.loop import Branch
 from compilefast.runtime.memory import budget_by_rule, make_room
 from compilefast.runtime.occasion import FRUGAL, Occasion, Terms
 from compilefast.runtime.runner import Runner
-from compilefast.torch_internals import is_torch_compiled
+from compilefast.torch_internals import CHILDREN, is_bare, is_torch_compiled
 
 # With less than this share of the weights in regions, they did not do the call's work.
 _LEAST_SHARE = 0.2
 
 
-@dataclass(frozen=True)
-class _Visit:
+class _Visit(NamedTuple):
     occasion: Occasion
     tally: Tally
     doubts_weights: bool
     lets_go: bool = False  # of the weights, after each region's call
-    path: str = ""
+
+
+@dataclass(eq=False)
+class _Place:
+    """What is known of a module, which it does not hold. Most of it would take longer to find than to run."""
+
+    path: str
+    size: int
+    engine: FusedEngine | None = None
+    children: list[tuple[str, nn.Module | None]] | None = None  # as they were when `parts` were chosen
+    parts: list[tuple[nn.Module, "_Place"]] = field(default_factory=list)
+    # The loop in which it could not be recorded, and why. It is not asked again until the next.
+    obstacle: tuple[weakref.ref[Branch], str] | None = None
 
 
 class Regions:
@@ -57,8 +69,7 @@ class Regions:
         self._rules = Rules(role, options.trust, allows_holes=True, allows_hooks=False, allows_views=True)
         self._runner = Runner(options, counters, lock)
         self._surroundings = Surroundings()  # as the programs are shared, so is what they depend on
-        self._engines: weakref.WeakKeyDictionary[nn.Module, FusedEngine] = weakref.WeakKeyDictionary()
-        self._sizes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._places: weakref.WeakKeyDictionary[nn.Module, _Place] = weakref.WeakKeyDictionary()
 
     def run(
         self, module: nn.Module, original: Original, occasion: Occasion, refusal: Refusal
@@ -71,7 +82,7 @@ class Regions:
         lets_go = self._role.moves_weights(module) is Moves.REPLACED_EACH_CALL
         visit = _Visit(replace(occasion, terms=terms), tally, has_custom_wrapper(module), lets_go)
         try:
-            result = self._split(module, original, visit)
+            result = self._split(module, self._place(module, ""), original, visit)
         except torch.OutOfMemoryError:  # It cannot be made again, but the next call need not fail too.
             for device in {weight.device for weight in module.parameters() if weight.is_cuda}:
                 make_room(device)
@@ -81,14 +92,16 @@ class Regions:
         return result, tally.failure or (refusal if tally.share < _LEAST_SHARE else None)
 
     def has_parts(self, module: nn.Module) -> bool:
-        return next(self._parts(module, _Visit(Occasion(), Tally(), False)), None) is not None
+        visit = _Visit(Occasion(), Tally(), False)
+        return next(self._stand_ins(module, self._place(module, ""), visit), None) is not None
 
     def release(self) -> None:
         self._share = None
         self._runner.release()
-        self._sizes.clear()
-        for engine in self._engines.values():
-            engine.examiner.let_go()
+        for module, place in self._places.items():
+            place.size, place.children, place.parts = _size(module), None, []
+            if place.engine:
+                place.engine.examiner.let_go()
 
     def _share_by_rule(self, module: nn.Module) -> float:
         """The regions divide the whole model's budget by their sizes."""
@@ -99,92 +112,120 @@ class Regions:
             self._share = budget / max(1, sum(weight.nbytes for weight in weights))
         return self._share
 
-    def _split(self, module: nn.Module, original: Callable[[], Any], visit: _Visit) -> Any:
+    def _split(self, module: nn.Module, place: _Place, original: Callable[[], Any], visit: _Visit) -> Any:
         handlers, covered = [], 0
-        for slot, handler, size in self._parts(module, visit):
+        for slot, handler, size in self._stand_ins(module, place, visit):
             handlers.append((slot, handler))
             covered += size
-        visit.tally.in_python += max(0, self._size(module) - covered)
+        visit.tally.in_python += max(0, place.size - covered)
+        if not handlers:
+            return original()
         with intercepted(handlers):
             return original()
 
-    def _parts(self, module: nn.Module, visit: _Visit) -> Iterator[tuple[Slot, Handler, int]]:
-        """The largest submodules that are worth a look, each with its size."""
-        for name, child in module.named_children():
-            # A lone layer has nothing to fuse, and one that is compiled looks after itself.
-            if (
-                not any(map(self._size, child.children()))
-                or is_torch_compiled(child)
-                or OWN_ATTRIBUTE in vars(child)
-            ):
+    def _stand_ins(
+        self, module: nn.Module, place: _Place, visit: _Visit
+    ) -> Iterator[tuple[Slot, Handler, int]]:
+        """For the largest submodules that are worth a look, each with its size."""
+        for child, own in self._parts(module, place):
+            if is_torch_compiled(child) or OWN_ATTRIBUTE in vars(child):  # it looks after itself
                 continue
-            inner = self._entering(child, name, visit)
+            is_wrapped = not is_bare(child)
+            inner = self._entering(child, visit) if is_wrapped else visit
             if type(child).forward is nn.Module.forward:  # a container, which is never called
-                yield from self._parts(child, inner)
-            elif slot := innermost_slot(child, self._role.places_of_forward(child)):
-                yield slot, functools.partial(self._run_region, child, inner), self._size(child)
-            else:
-                yield (
-                    outermost_slot(child),
-                    functools.partial(self._run_patched, child, inner),
-                    self._size(child),
-                )
+                yield from self._stand_ins(child, own, inner)
+                continue
+            slot = innermost_slot(child, self._role.places_of_forward(child) if is_wrapped else ())
+            run = self._run_region if slot else self._run_patched
+            yield slot or outermost_slot(child), functools.partial(run, child, own, inner), own.size
 
-    def _entering(self, layer: nn.Module, name: str, visit: _Visit) -> _Visit:
+    def _parts(self, module: nn.Module, place: _Place) -> list[tuple[nn.Module, _Place]]:
+        """Its children, but for lone layers, which have nothing to fuse."""
+        if (children := list(vars(module)[CHILDREN].items())) != place.children:
+            place.children = children
+            place.parts = [
+                (child, self._place(child, f"{place.path}.{name}" if place.path else name))
+                for name, child in module.named_children()
+                if any(map(_size, child.children()))
+            ]
+        return place.parts
+
+    def _place(self, module: nn.Module, path: str) -> _Place:
+        if module not in self._places:
+            self._places[module] = _Place(path, _size(module))
+        return self._places[module]
+
+    def _entering(self, layer: nn.Module, visit: _Visit) -> _Visit:
         occasion, moves = visit.occasion, self._role.moves_weights(layer)
         if moves.is_at_each_call:
             occasion = replace(occasion, terms=FRUGAL)
-        path = f"{visit.path}.{name}" if visit.path else name
         doubts_weights = visit.doubts_weights or has_custom_wrapper(layer)
         lets_go = visit.lets_go or moves is Moves.REPLACED_EACH_CALL
-        return _Visit(occasion, visit.tally, doubts_weights, lets_go, path)
+        return _Visit(occasion, visit.tally, doubts_weights, lets_go)
 
     def _run_patched(
-        self, module: nn.Module, visit: _Visit, forward: Callable[..., Any], args: Any, kwargs: Any
+        self,
+        module: nn.Module,
+        place: _Place,
+        visit: _Visit,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         """Its own `forward` is out of reach, if it runs at all."""
-        visit.tally.refused[visit.path] = "its forward is replaced"
-        return self._split(module, functools.partial(forward, *args, **kwargs), visit)
+        visit.tally.refused[place.path] = "its forward is replaced"
+        return self._split(module, place, functools.partial(forward, *args, **kwargs), visit)
 
     def _run_region(
-        self, module: nn.Module, visit: _Visit, forward: Callable[..., Any], args: Any, kwargs: Any
+        self,
+        module: nn.Module,
+        place: _Place,
+        visit: _Visit,
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
     ) -> Any:
-        original, tally = Original(functools.partial(forward, *args, **kwargs)), visit.tally
         if runs_in_eager():
-            return original()
-        engine = self._engine(module, visit.path)
+            return forward(*args, **kwargs)
+        as_written, tally, branch = (
+            functools.partial(forward, *args, **kwargs),
+            visit.tally,
+            visit.occasion.branch,
+        )
+        if place.obstacle and place.obstacle[0]() is branch:
+            tally.refused[place.path] = place.obstacle[1]
+            return self._split(module, place, as_written, visit)
+        original = Original(as_written)
+        engine = place.engine = place.engine or self._new_engine(place.path)
         try:
             try:
                 require_plain_inference(())
                 if visit.doubts_weights:
-                    visit.occasion.branch.doubt(engine.owner)
-                result = engine.run(
-                    module, describe_call(args, kwargs), original, replace(visit.occasion, owner=engine.owner)
-                )
+                    branch.doubt(engine.owner)
+                occasion = replace(visit.occasion, owner=engine.owner)
+                result = engine.run(module, describe_call(args, kwargs), original, occasion)
             except Exception as error:
                 refusal = refusal_of(error, original)
             else:
-                tally.fused += self._size(module)
-                tally.regions.append(visit.path)
+                tally.fused += place.size
+                tally.regions.append(place.path)
                 return result
-            tally.refused[visit.path] = refusal.reason
+            tally.refused[place.path] = refusal.reason
             tally.failure = tally.failure or (refusal if refusal.is_failure else None)
             if refusal.is_lasting:
                 engine.release()
+                place.obstacle = weakref.ref(branch), refusal.reason
             if refusal.may_split and not original.has_run:
-                return self._split(module, original, visit)
-            tally.in_python += self._size(module)
+                return self._split(module, place, original, visit)
+            tally.in_python += place.size
             return original()
         finally:
             engine.examiner.after_call(module, visit.lets_go)
 
-    def _engine(self, module: nn.Module, path: str) -> FusedEngine:
-        if module not in self._engines:
-            examiner = Examiner(self._role, self._rules, self._surroundings, is_region=True)
-            self._engines[module] = FusedEngine(self._role, examiner, self._runner, self._counters, path)
-        return self._engines[module]
+    def _new_engine(self, path: str) -> FusedEngine:
+        examiner = Examiner(self._role, self._rules, self._surroundings, is_region=True)
+        return FusedEngine(self._role, examiner, self._runner, self._counters, path)
 
-    def _size(self, module: nn.Module) -> int:
-        if module not in self._sizes:
-            self._sizes[module] = sum(w.numel() for w in module.parameters() if not is_lazy(w))
-        return self._sizes[module]
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if not is_lazy(weight))

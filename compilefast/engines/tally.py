@@ -1,8 +1,8 @@
 """What became of one call that ran by regions, and how `explain` tells it."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from compilefast.engines.fallback import Refusal
@@ -32,13 +32,14 @@ class Tally:
         return "\n".join(
             (
                 f"the latest call ran by regions, {self.share:.0%} of it fused, since {cause}",
-                f"fused: {_grouped(self.regions)}",
-                *(f"in Python: {_grouped(paths)}, since {reason}" for reason, paths in by_reason.items()),
+                f"fused: {_grouped(*self.regions)}",
+                *(f"in Python: {_grouped(*paths)}, since {reason}" for reason, paths in by_reason.items()),
             )
         )
 
 
-def _grouped(paths: Iterable[str]) -> str:
+@functools.lru_cache(maxsize=64)  # every step asks
+def _grouped(*paths: str) -> str:
     """Numbered layers that are alike stand as one."""
     kinds: dict[str, list[str]] = defaultdict(list)
     for path in dict.fromkeys(paths):

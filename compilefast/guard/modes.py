@@ -1,5 +1,6 @@
 """The modes and switches of the process that choose a call's code or kernels."""
 
+import operator
 from collections.abc import Hashable, Iterable
 
 import torch
@@ -23,26 +24,15 @@ def require_plain_inference(tensors: Iterable[Tensor]) -> None:
 
 
 def switches() -> tuple[tuple[str, Hashable], ...]:
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    named = {
-        "autocast": tuple(
-            torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in ("cuda", "cpu")
-        ),
-        "the default dtype": torch.get_default_dtype(),
-        "the default device": tuple(mode for mode in function_modes() if isinstance(mode, torch.device)),
-        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
-        "TF32": (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
-        "allow_fp16_accumulation": cuda.matmul.allow_fp16_accumulation,
-        "the choice of attention kernels": (
-            cuda.cudnn_sdp_enabled(),
-            cuda.flash_sdp_enabled(),
-            cuda.mem_efficient_sdp_enabled(),
-            cuda.math_sdp_enabled(),
-            cuda.fp16_bf16_reduction_math_sdp_allowed(),
-        ),
-        "cuDNN's settings": (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
-    }
-    return *named.items(), *kernel_switches().items()
+    autocast = [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in ("cuda", "cpu")]
+    devices = [mode for mode in function_modes() if isinstance(mode, torch.device)]
+    getters = kernel_switches()
+    return (
+        ("autocast", tuple(autocast)),
+        ("the default dtype", torch.get_default_dtype()),
+        ("the default device", tuple(devices)),
+        *zip(getters, map(operator.call, getters.values()), strict=True),
+    )
 
 
 def modes() -> Hashable:

@@ -134,6 +134,10 @@ def hopper_kernels(allowed: bool) -> Iterator[None]:
         _allows_hopper.reset(token)
 
 
+def allows_hopper_kernels() -> bool:
+    return _allows_hopper.get()
+
+
 @contextlib.contextmanager
 def launches_diverted(receiver: Callable[..., None]) -> Iterator[None]:
     """Hand each GPU launch to `receiver(kernel, device, args, options)` in place of running it."""

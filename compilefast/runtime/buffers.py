@@ -54,6 +54,9 @@ def layout_of(tensor: Tensor) -> torch.memory_format:
 
 def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """ControlNet hands over 13 tensors at each step, so those alike go in one launch."""
+    if len(destinations) == len(sources) == 1:
+        destinations[0].copy_(sources[0])
+        return
     batches: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
     for destination, source in zip(destinations, sources, strict=True):
         batch = batches.setdefault((source.dtype, source.stride() == destination.stride()), ([], []))

@@ -12,7 +12,12 @@ from compilefast.locks import ProcessLock
 from compilefast.runtime import driver
 from compilefast.runtime.collector import garbage_collection_paused
 from compilefast.runtime.streams import OwnStream
-from compilefast.torch_internals import release_pool, route_stream_to_pool, stop_routing_to_pool
+from compilefast.torch_internals import (
+    current_stream_handle,
+    release_pool,
+    route_stream_to_pool,
+    stop_routing_to_pool,
+)
 
 _one_at_a_time = ProcessLock()
 
@@ -73,7 +78,7 @@ class DriverGraph(CudaGraph):
         weakref.finalize(self, driver.destroy, self._executable).atexit = False
 
     def replay(self) -> None:
-        driver.launch(self._executable, torch.cuda.current_stream(self._device))
+        driver.launch(self._executable, current_stream_handle(self._device))
 
 
 def graph_class() -> type[CudaGraph]:

@@ -37,8 +37,8 @@ def end_capture(stream: torch.cuda.Stream) -> c_void_p:
     return executable
 
 
-def launch(executable: c_void_p, stream: torch.cuda.Stream) -> None:
-    _call("GraphLaunch", executable, c_void_p(stream.cuda_stream))
+def launch(executable: c_void_p, stream_handle: int) -> None:
+    _call("GraphLaunch", executable, c_void_p(stream_handle))
 
 
 def destroy(executable: c_void_p) -> None:

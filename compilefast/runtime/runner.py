@@ -4,20 +4,20 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compilefast.counters import Counters
 from compilefast.errors import is_ours, reason_of
 from compilefast.graph.holes import layers_in_holes
 from compilefast.graph.record import Recording
 from compilefast.locks import ProcessLock
-from compilefast.ops.dispatch import hopper_kernels
+from compilefast.ops.dispatch import allows_hopper_kernels, hopper_kernels
 from compilefast.options import Options
 from compilefast.runtime import memory
 from compilefast.runtime.binding import binding_of
@@ -35,6 +35,7 @@ from compilefast.runtime.program import Program, build_program
 from compilefast.runtime.programs import Programs
 from compilefast.runtime.streams import OwnStream
 from compilefast.runtime.weights import Weights
+from compilefast.torch_internals import current_stream_handle
 
 _SMALLEST_BUDGET = 2**27  # bytes; below it, the next step down is to none
 _read_by_callers_graphs: dict[int, Tensor] = {}  # nothing tells when those graphs die
@@ -63,6 +64,7 @@ class Runner:
         self._buffers = Buffers()
         self._capture_streams: dict[tuple[torch.device, int], OwnStream] = {}
         self._last_stream: torch.cuda.Stream | None = None
+        self._last_handle: Hashable = None
         self._idle_since: Moment | None = None
         memory.tenants.add(self)
 
@@ -123,14 +125,12 @@ class Runner:
         own = functools.partial(copied_out, program, layout=occasion.layout)
         if torch.is_inference_mode_enabled():  # they are the caller's kind of tensor
             own = torch.inference_mode()(own)
-        with _plain_mode(program.device, self._options), layers_in_holes(weights.layers):
+        with _plain_mode(program.device, self._options, weights.layers):
             if program.device and caller_is_capturing():
                 return own(_run_in_callers_graph(program, weights, call))
             execution = self._executions.find(program, weights, occasion)
-            with ExitStack() as stack:
-                if execution is None:
-                    stack.enter_context(garbage_collection_paused())
-                    execution = self._start(program, weights, call, occasion)
+            with nullcontext() if execution else garbage_collection_paused():
+                execution = execution or self._start(program, weights, call, occasion)
                 values = self._execute(execution, weights, call, occasion)
                 outputs = own(
                     values, lasting=None if execution.graphs else _lasting(execution, weights, call)
@@ -195,7 +195,7 @@ class Runner:
         self, execution: Execution, weights: Weights, call: Call, occasion: Occasion
     ) -> list[Tensor]:
         if execution.program.device:
-            self._wait_for_last_stream()
+            self._wait_for_last_stream(execution.program.device)
         binding = execution.program.binding
         scales, were_written = binding.load(weights, call)
         mark, self.reused_weights = occasion.branch.mark_weights(occasion.owner, weights, scales)
@@ -232,12 +232,14 @@ class Runner:
                 return
             torch.cuda.empty_cache()  # during a capture, the allocator cannot do that for itself
 
-    def _wait_for_last_stream(self) -> None:
+    def _wait_for_last_stream(self, device: torch.device) -> None:
         """Callers on different streams share the buffers, and so have to take turns on the GPU too."""
-        stream = torch.cuda.current_stream()
-        if self._last_stream is not None and stream != self._last_stream:
+        if (handle := (device, current_stream_handle(device))) == self._last_handle:
+            return
+        stream = torch.cuda.current_stream(device)
+        if self._last_stream is not None:
             stream.wait_stream(self._last_stream)
-        self._last_stream = stream
+        self._last_stream, self._last_handle = stream, handle
 
 
 def _lasting(execution: Execution, weights: Weights, call: Call) -> list[Tensor]:
@@ -254,16 +256,30 @@ def _run_in_callers_graph(program: Program, weights: Weights, call: Call) -> lis
     return execution.run(program.binding.for_callers_graph(weights, call), call, alone, weights_mark=object())
 
 
+def _plain_mode(
+    device: torch.device | None, options: Options, layers: Sequence[nn.Module] = ()
+) -> AbstractContextManager[Any]:
+    """Buffers made here work in and out of inference mode. Autocast's casts are in the graph already.
+
+    Only what is not so already is switched, since a model may have a hundred regions in each step.
+    """
+    changes: list[Callable[[], AbstractContextManager[Any]]] = []
+    if torch.is_inference_mode_enabled() or torch.is_grad_enabled():
+        changes += functools.partial(torch.inference_mode, False), torch.no_grad
+    if (allowed := "hopper_kernels" not in options.disable) != allows_hopper_kernels():
+        changes.append(functools.partial(hopper_kernels, allowed))
+    for kind in filter(torch.is_autocast_enabled, ("cuda", "cpu")):
+        changes.append(functools.partial(torch.autocast, kind, enabled=False))
+    if device and device.index != torch.cuda.current_device():
+        changes.append(functools.partial(torch.cuda.device, device))
+    if layers:
+        changes.append(functools.partial(layers_in_holes, layers))
+    return _all_of(changes) if changes else nullcontext()
+
+
 @contextmanager
-def _plain_mode(device: torch.device | None, options: Options) -> Iterator[None]:
-    """Buffers made here work in and out of inference mode. Autocast's casts are in the graph already."""
+def _all_of(contexts: list[Callable[[], AbstractContextManager[Any]]]) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(hopper_kernels("hopper_kernels" not in options.disable))
-        for kind in ("cuda", "cpu"):
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        if device:
-            stack.enter_context(torch.cuda.device(device))
+        for context in contexts:
+            stack.enter_context(context())
         yield
