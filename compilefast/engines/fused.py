@@ -103,7 +103,7 @@ class FusedEngine:
 
     def _first_call(self, module: nn.Module, call: Call, original: Original, occasion: Occasion) -> Any:
         started = time.perf_counter()
-        self._role.prepare(module, call.arguments[1])
+        self._role.prepare(module, call)
         snapshot = self.examiner.snapshot(module)
         key = self.examiner.key(snapshot, call, occasion.terms)
         cause = self._history.cause(key, snapshot)

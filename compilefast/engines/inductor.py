@@ -95,7 +95,7 @@ class InductorEngine:
         """Watch the original call. Returns the one to make in its place, which leaves the arguments alone."""
         if snapshot is not self._converted:
             restore_layout(module)  # custom code may count on eager's strides
-        self._role.prepare(module, call.arguments[1])
+        self._role.prepare(module, call)
         snapshot = self.examiner.snapshot(module)
         try:
             self.examiner.watch(module, snapshot, call, original)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from compilefast.guard.rules import Library
+from compilefast.runtime.call import Call
 
 
 class Moves(Enum):
@@ -66,7 +67,7 @@ class Role(Library):
         """That of a dict whose entry "scale" multiplies the adapters' scales for the length of a call."""
         return None
 
-    def prepare(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
+    def prepare(self, module: nn.Module, call: Call) -> None:
         """Do the one-off work on `module` that this call would begin with."""
 
     def while_recorded(self, module: nn.Module, classes: Collection[type]) -> AbstractContextManager[Any]:

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from compilefast.engines.role import Number, Role
+from compilefast.guard.rules import why_custom
 from compilefast.pipelines import adapters, hooks
 from compilefast.pipelines.components import Part, diffusers_classes, is_diffusers_own, is_pipeline
+from compilefast.runtime.call import Call
 
 # One VAE pass covers at most this many pixels, or one image. That fills a GPU, and keeps a large
 # batch under the 2^31 elements at which library kernels fail.
@@ -54,13 +56,10 @@ class LibraryRole(Role):
     def helpers_of(self, layer: nn.Module) -> Iterable[Any]:
         return [vars(layer)["processor"]] if "processor" in vars(layer) else ()
 
-    def prepare(self, module: nn.Module, kwargs: dict[str, Any]) -> None:
-        """transformers hooks a model's layers when it is first asked for their outputs, as SDXL does."""
-        capturing = sys.modules.get("transformers.utils.output_capturing")
-        if capturing and (kwargs.get("output_hidden_states") or kwargs.get("output_attentions")):
-            towers = [layer for layer in module.modules() if _is_wrapped_in(type(layer).forward, capturing)]
-            if len(towers) == 1:  # of several, only the call itself can tell which it needs
-                capturing.maybe_install_capturing_hooks(towers[0])
+    def prepare(self, module: nn.Module, call: Call) -> None:
+        _install_output_hooks(module, call.arguments[1])
+        if call.tensors:
+            _fill_rope_tables(module, call.tensors[0].device)
 
     @contextmanager
     def while_recorded(self, module: nn.Module, classes: Collection[type]) -> Iterator[None]:
@@ -95,6 +94,25 @@ class LibraryRole(Role):
                 return torch.channels_last if module.startswith("diffusers.pipelines.") else None
             caller = caller.f_back
         return None
+
+
+def _install_output_hooks(module: nn.Module, kwargs: dict[str, Any]) -> None:
+    """transformers hooks a model's layers when it is first asked for their outputs, as SDXL does."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    if capturing and (kwargs.get("output_hidden_states") or kwargs.get("output_attentions")):
+        towers = [layer for layer in module.modules() if _is_wrapped_in(type(layer).forward, capturing)]
+        if len(towers) == 1:  # of several, only the call itself can tell which it needs
+            capturing.maybe_install_capturing_hooks(towers[0])
+
+
+def _fill_rope_tables(module: nn.Module, device: torch.device) -> None:
+    """Z-Image's are made at its first call. Asking for no position at all makes them."""
+    for embedder in vars(module).values():
+        is_unfilled = (
+            is_diffusers_own(embedder, "RopeEmbedder") and vars(embedder).get("freqs_cis", ()) is None
+        )
+        if is_unfilled and not why_custom([embedder, embedder.precompute_freqs_cis], ()):
+            embedder(torch.zeros((0, len(embedder.axes_dims)), dtype=torch.int32, device=device))
 
 
 def _is_wrapped_in(function: Any, source: ModuleType) -> bool:

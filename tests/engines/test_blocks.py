@@ -93,3 +93,11 @@ def test_fp8_reaches_every_block_and_its_seams(monkeypatch):
     (shared, *counts), (flat, *flat_counts) = results
     assert counts == flat_counts and counts[0]["fp8_residual_norm"]
     assert (shared - flat).norm() < 0.02 * flat.norm()
+
+
+@pytest.mark.parametrize("model", ["z-image", "qwen-image"])
+def test_a_model_that_caches_its_rotations_is_fast_from_its_first_call(model, device):
+    fast = compilefast.compile(deepened(model, device, 1))
+    first = latents(fast, model, 2)
+    assert_all_fast(fast.transformer)
+    assert torch.equal(first, latents(fast, model, 2))
