@@ -58,13 +58,27 @@ def variants_for(architecture):
         yield variants
 
 
-def resources(kernel):
-    """Registers and bytes of stack (spills) of one thread."""
+def _dump(kernel, what):
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, what, cubin], text=True)
+
+
+def resources(kernel):
+    """Registers and bytes of stack (spills) of one thread."""
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", _dump(kernel, "-res-usage")).groups()
     return int(registers), int(stack)
+
+
+def sums_of_unset_registers(kernel):
+    """The ptxas of Triton 3.6 can lose the start of a Hopper product's descriptor, and add to garbage."""
+    written, found = set(), []
+    for name, operands in re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z][\w.]*) ([^;]*);", _dump(kernel, "-sass")):
+        if result := re.match(r"(?:U?P\w, )?UR(\d+),(.*)", operands):
+            if name.startswith("UIADD3") and set(map(int, re.findall(r"UR(\d+)", result[2]))) - written:
+                found.append(f"{name} {operands}")
+            written.update(range(int(result[1]), int(result[1]) + (2 if re.search("64$|WIDE", name) else 1)))
+    return found
 
 
 def barriers_with_reusable_memory(kernel):

@@ -11,7 +11,7 @@ from compilefast.ops import dispatch, fp8, toolchain
 from tests.ops import cases, models, plain_cases
 from tests.ops.catalog import model_cases
 from tests.ops.fp8 import cases as fp8_cases
-from tests.ops.offline import CARDS, compiling_for, resources
+from tests.ops.offline import CARDS, compiling_for, resources, sums_of_unset_registers
 
 MAX_STACK = 64  # bytes a thread: a few addresses, parked outside the loops
 DRAW = cases.Draw("meta", torch.float16)
@@ -22,6 +22,8 @@ def misfits(architecture, run, card=None):
     with compiling_for(architecture, card) as kernels, dispatch.launches_diverted(print):
         run()
     assert kernels
+    if architecture == 90:
+        assert {kernel.name for kernel in set(kernels) if sums_of_unset_registers(kernel)} == set()
     found = {(kernel.name, kernel.metadata.shared, resources(kernel)[1]) for kernel in set(kernels)}
     return [each for each in found if each[1] > CARDS[architecture].shared_memory or each[2] > MAX_STACK]
 

@@ -30,7 +30,8 @@ class Tiles(NamedTuple):
     stages: int
 
 
-TILES = Tiles(queries=64, keys=64, warps=4, stages=2)
+# With one stage and 64 keys, the ptxas of Triton 3.6 compiles it wrongly.
+TILES = Tiles(queries=64, keys=32, warps=4, stages=2)
 
 
 @jit
@@ -131,6 +132,8 @@ def padded_attention_reference(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, heads: int, scale: float
 ) -> Tensor:
     q, k, v = (as_tma_operand(tensor).unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
+    if mask.data_ptr() % 16:  # cuDNN would fault
+        mask = as_aligned(mask)
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).flatten(2).contiguous()
 
 

@@ -40,7 +40,7 @@ TILES = {
 # kernel for rows that its tiles do not divide.
 LIBRARY_WAVE = 1.0
 LIBRARY_RAGGED_WAVE = 1.1
-LONE_BLOCK = 0.7  # The time of a piece in which one of two warpgroups sits out.
+LONE_BLOCK = 0.75  # The time of a piece in which one of two warpgroups sits out.
 
 
 def choose_pieces(heads: int, tokens: int, groups: int, multiprocessors: int) -> int:

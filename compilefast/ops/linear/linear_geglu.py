@@ -25,7 +25,7 @@ from compilefast.ops.toolchain import TensorDescriptor, jit, tl
 
 MAX_TMA_STRIDE = 2**40  # bytes
 # What `linear_gated` gains on the library, as a share of its time, where all its tiles and waves are full.
-GATED_GAIN = 0.05
+GATED_GAIN = 0.08
 
 
 class Tiles(NamedTuple):
@@ -40,7 +40,7 @@ class Tiles(NamedTuple):
 
 def choose_tiles(depth: int) -> Tiles:
     if depth > 2048:
-        return Tiles(rows=128, columns=128, depth=64, warps=8, stages=4, residents=1, band=20)
+        return Tiles(rows=128, columns=128, depth=64, warps=8, stages=4, residents=1, band=12)
     if depth >= 512:
         return Tiles(rows=128, columns=128, depth=64, warps=8, stages=4, residents=1)
     # A short product is much epilogue. Two programs share a multiprocessor, and each hides the other's.

@@ -12,8 +12,14 @@ pytest.importorskip("triton")
 from compilefast.ops import dispatch
 from compilefast.ops.attention import self_attention, self_attention_kernel
 from tests.ops.attention import cases as attention_cases
-from tests.ops.cases import Draw, check_kernel, exact_outputs, relative_error
-from tests.ops.offline import CARDS, barriers_with_reusable_memory, compiling_for, resources
+from tests.ops.cases import Draw, attention_call, check_kernel, exact_outputs, relative_error
+from tests.ops.offline import (
+    CARDS,
+    barriers_with_reusable_memory,
+    compiling_for,
+    resources,
+    sums_of_unset_registers,
+)
 
 CALLS = {
     "guided": lambda draw, size: attention_cases.guided_attention_call(draw, size * 2, size, 8, 40),
@@ -61,6 +67,18 @@ def test_padded_attention_fits_and_a_new_size_compiles_nothing(architecture):
     assert len(kernels) == 3
     (kernel,) = set(kernels)
     assert kernel.metadata.shared <= CARDS[architecture].shared_memory and resources(kernel)[1] == 0
+    assert architecture != 90 or not sums_of_unset_registers(kernel)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("head_size", range(8, 161, 8))
+def test_the_assembler_gets_the_cross_attentions_right_at_every_head_size(head_size, dtype):
+    draw = Draw("meta", dtype)
+    with compiling_for(90) as kernels:
+        attention_call(draw, 1, 64, 2, head_size)()
+        attention_cases.padded_attention_call(draw, 1, 64, 2, head_size, 300, [(0, 1)])()
+    assert kernels and not any(map(sums_of_unset_registers, kernels))
 
 
 @pytest.mark.gpu
