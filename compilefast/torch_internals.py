@@ -156,6 +156,11 @@ def shares_storage(first: Tensor, second: Tensor) -> bool:
     return torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
+def storage_of(tensor: Tensor) -> int:
+    """Equal for live tensors if, and only if, they share their storage."""
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
 def owns_storage_alone(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor, and `storage`

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from compilefast.runtime.buffers import allocate, copy_all
 from compilefast.runtime.program import Program
-from compilefast.torch_internals import shares_storage
+from compilefast.torch_internals import storage_of
 
 
 def copied_out(
@@ -18,10 +18,12 @@ def copied_out(
 ) -> list[Tensor]:
     """If `lasting` is all the memory that outlives the run, any other is handed over without a copy."""
     result, outputs, copies = program.result, [], []
-    for index, (value, spec, strides) in enumerate(zip(values, result.specs, result.strides, strict=False)):
+    taken = set(map(storage_of, lasting or ()))
+    for value, spec, strides in zip(values, result.specs, result.strides, strict=False):
         if layout and not result.has_views:
             output = allocate(spec, layout)
-        elif lasting is not None and _is_fit_to_give(value, strides, [*values[:index], *lasting]):
+        elif lasting is not None and storage_of(value) not in taken and _is_fit_to_give(value, strides):
+            taken.add(storage_of(value))
             outputs.append(_as_callers_kind(value))
             continue
         else:
@@ -41,11 +43,10 @@ def _as_callers_kind(value: Tensor) -> Tensor:
     )
 
 
-def _is_fit_to_give(value: Tensor, strides: tuple[int, ...], others: Sequence[Tensor]) -> bool:
+def _is_fit_to_give(value: Tensor, strides: tuple[int, ...]) -> bool:
     return (
         value.stride() == strides
         and value.untyped_storage().nbytes() == value.nbytes
         and (torch.is_inference_mode_enabled() or not value.is_inference())
         and not (value.is_conj() or value.is_neg())
-        and not any(shares_storage(value, other) for other in others)
     )
