@@ -52,6 +52,7 @@ class Worker:
 
     def __init__(self, workers, role):
         self.workers, self.role, self.command = workers, role, None
+        self.pauses = []
 
     def ask(self, command, **arguments):
         self.command, self.asked_at = command, time.monotonic()

@@ -1,5 +1,6 @@
 """Workers that only let time pass, on a made-up H100, for the tests of the scheduler."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 
@@ -28,7 +29,10 @@ class Command:
 class Machine:
     now: float = 0.0
     history: list[Command] = field(default_factory=list)
+    pauses: list = field(default_factory=list)  # (the log's name, start, end)
     failures: dict = field(default_factory=dict)  # (end of the log's name, command): a reply to give once
+
+    is_all_cold: bool = False
 
     card = Environment("cuda", "Some CPU", "Some GPU", cores=16)
 
@@ -42,14 +46,24 @@ class Machine:
         monkeypatch.setattr(process, "Worker", lambda log, *_: Worker(self, log.name))
         monkeypatch.setattr(process, "wait_for_any", self.wait_for_any)
         monkeypatch.setattr(process, "stop", lambda workers: None)
+        monkeypatch.setattr(process, "paused", self.paused)
         return self
+
+    @contextlib.contextmanager
+    def paused(self, workers):
+        begun = self.now
+        yield
+        for worker in workers:
+            worker.pauses.append((begun, self.now))
+            worker.done_at += self.now - begun
+        self.pauses += [(worker.log, begun, self.now) for worker in workers]
 
     def wait_for_any(self, workers):
         self.now = max(self.now, min(worker.done_at for worker in workers))
 
     def seconds(self, worker, command):
         effort = MODELS[worker.workload.model].compile_effort
-        is_cold = ".cold" in worker.log or worker.workload.kind == "serving"
+        is_cold = ".cold" in worker.log or worker.workload.kind == "serving" or self.is_all_cold
         if command == "start" and worker.variant.startup == "minutes" and is_cold:
             return 150 * effort
         long = {"open_stream": 300, "endurance": 200, "eager_endurance": 100, "fp32_endurance": 100}
@@ -61,6 +75,7 @@ class Worker:
 
     def __init__(self, machine, log):
         self.machine, self.log, self.command = machine, log, None
+        self.pauses = []
 
     def ask(self, command, **arguments):
         vars(self).update(arguments)
@@ -76,7 +91,8 @@ class Worker:
         for ending, failing in self.machine.failures:
             if self.log.endswith(ending) and failing == command:
                 return self.machine.failures.pop((ending, failing))
-        return OK, answer_to(command, self.workload, self.requests, self.done_at - self.asked_at)
+        answer = answer_to(command, self.workload, self.requests, self.done_at - self.asked_at)
+        return OK, answer | {"begun": self.asked_at} if command == "start" else answer
 
 
 def answer_to(command, workload, requests=0, seconds=1.0):

@@ -114,9 +114,8 @@ def _held_bytes(job: Job) -> float:
         return (weights + working) * (1 if job.role == "eager_endurance" else 4 / _item_bytes(job.workload))
     if job.variant.startup == "none":
         return weights
-    if job.compiles_for_minutes:  # CUDA graphs keep their working memory, but a causal VAE gets none
-        kept = 0 if MODELS[job.workload.model].has_causal_vae else _image_bytes(job)
-        return weights + (2 * working if job.serves else kept)
+    if job.compiles_for_minutes:  # CUDA graphs keep their working memory, and so does a paused compile
+        return weights + (2 * working if job.serves else _image_bytes(job))
     # A transformer's layers are too wide to be packed, and its graph keeps little memory.
     is_lean = checkpoints.has_transformer(job.workload) and job.variant.function == COMPILEFAST
     derived = 0 if is_lean and not job.variant.is_fp8 else DERIVED_WEIGHTS_SHARE

@@ -83,6 +83,12 @@ class Job:
         return self.variant.startup == "minutes"
 
     @property
+    def may_pause(self) -> bool:
+        """Whether it is in a long compile, of which only the length is measured."""
+        is_compiling = self.compiles_for_minutes and self.next_command in ("start", "check")
+        return is_compiling and self.role == "timed" and not self.serves
+
+    @property
     def starts_alone(self) -> bool:
         return self.ledger.start_alone and self.role in MEASURED
 

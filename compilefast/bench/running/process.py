@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
 from pathlib import Path
@@ -33,6 +33,7 @@ class Worker:
     def __init__(self, log: Path, variables: dict[str, str], timeout_s: float, ranks: int = 1) -> None:
         self.command: str | None = None  # the one being worked on
         self.asked_at = 0.0
+        self.pauses: list[tuple[float, float]] = []  # from and until, by the clock that all processes share
         self.timeout_s = timeout_s
         self._ranks, self._key = ranks, secrets.token_hex()
         self._door = socket.create_server((link.HOST, 0))
@@ -100,7 +101,7 @@ class Worker:
             return dict(self._replies.values())[0]
         if not ready and self.process.poll() is not None:
             return self._death()
-        if time.monotonic() - self.asked_at > self.timeout_s:
+        if running_s(self, self.asked_at, time.monotonic()) > self.timeout_s:
             return TIMED_OUT, f"{self.command} took over {self.timeout_s:g} s; --timeout sets that limit"
         return None
 
@@ -134,6 +135,31 @@ def wait_for_any(workers: Collection[Worker]) -> None:
     """Sleep until one may have replied, but not so long that a time-out goes unnoticed."""
     sources = [source for worker in workers for source in worker.awaited]
     wait(sources, timeout=min([1.0, *(each.timeout_s for each in workers)]))
+
+
+@contextlib.contextmanager
+def paused(workers: Collection[Worker]) -> Iterator[None]:
+    """They and their compilers stand still meanwhile."""
+    stopped, begun = [], time.monotonic()
+    try:
+        pending = [worker.process for worker in workers]
+        for each in pending:  # from the top down, so that none starts another unseen
+            with contextlib.suppress(psutil.Error):
+                each.suspend()
+                stopped.append(each)
+                pending += each.children()
+        yield
+        for worker in workers:
+            worker.pauses.append((begun, time.monotonic()))
+    finally:
+        for each in stopped:
+            with contextlib.suppress(psutil.Error):
+                each.resume()
+
+
+def running_s(worker: Worker, start: float, end: float) -> float:
+    """The time between these two in which it was not paused."""
+    return end - start - sum(max(0, min(end, until) - max(start, since)) for since, until in worker.pauses)
 
 
 def stop(workers: list[Worker]) -> None:

@@ -38,10 +38,11 @@ class Runner:
                 self._drop_what_is_too_late()
                 self._admit_what_fits()
                 self._give_commands()
-                if self._busy():
+                if (busy := self._busy()) and not self._are_worth_pausing(busy):
                     self._collect_replies()
                 else:
-                    self._time_the_prepared()
+                    with process.paused([job.worker for job in busy if job.worker]):
+                        self._time_the_prepared()
         finally:
             self._end(self.jobs)
 
@@ -88,6 +89,18 @@ class Runner:
         is_measured = job.ledger.run.caches != "shared" and is_quick_start(job)
         return is_measured and sum(map(is_quick_start, self._busy())) >= admission.MAX_QUICK_STARTS
 
+    def _are_worth_pausing(self, busy: list[Job]) -> bool:
+        """Whether only long compiles keep prepared jobs from being timed, and so from making room."""
+        is_awaited = any(not job.admitted for job in self.jobs)
+        return is_awaited and all(job.may_pause for job in busy) and bool(self._prepared_groups())
+
+    def _prepared_groups(self) -> list[list[Job]]:
+        groups: dict[object, list[Job]] = {}
+        for job in self.jobs:
+            if job.admitted:
+                groups.setdefault(job.group, []).append(job)
+        return [group for group in groups.values() if not any(job.next_command for job in group)]
+
     def _host_has_room(self) -> bool:
         memory = psutil.virtual_memory()
         workers = sum(job.worker is not None for job in self.jobs)
@@ -127,6 +140,9 @@ class Runner:
         for job, worker in workers.items():
             if job.worker is not None and (reply := worker.reply()) is not None:
                 if reply[0] == OK:
+                    if job.next_command == "start" and worker.pauses:
+                        begun, seconds = reply[1]["begun"], reply[1]["seconds"]
+                        reply[1]["seconds"] = process.running_s(worker, begun, begun + seconds)
                     self._advance(job, reply[1], time.monotonic() - worker.asked_at)
                 else:
                     self._fail(job, *reply)
@@ -152,14 +168,13 @@ class Runner:
             job.cache_mark.touch()
 
     def _time_the_prepared(self) -> None:
-        """Nothing else is at work now, and all that is admitted is timed jobs."""
+        """Nothing else is at work now, and all that is admitted is timed jobs. Some may be paused."""
         needed = {id(row) for job in self.jobs if job.role != "timed" for row in job.rows}
         # One that started early has to make way, if something that it needs is to be tried again alone.
         in_the_way = [job for job in self.jobs if job.admitted and id(job.rows[0]) in needed]
         self._end(in_the_way)
         self.jobs += [job.again(job.alone) for job in in_the_way]
-        for key in dict.fromkeys(job.group for job in self.jobs if job.admitted):
-            group = [job for job in self.jobs if job.admitted and job.group == key]
+        for group in self._prepared_groups():
             for job in group:
                 for command in job.quiet_commands:
                     if (answer := self._call(job, command)) is not None:

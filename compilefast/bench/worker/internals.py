@@ -40,6 +40,11 @@ def fp8_product(left: torch.Tensor, right: torch.Tensor, scale: torch.Tensor) ->
     return torch._scaled_mm(left, right, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
+def allow_recompiles() -> None:
+    """Or Dynamo leaves a causal VAE's blocks in eager: they share their code, and take a dozen forms."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+
+
 def dynamo_compiles() -> int:
     return counters["stats"]["unique_graphs"]
 

@@ -11,7 +11,7 @@ from compilefast.bench.models.catalog import DENOISERS
 from compilefast.bench.models.pipelines import upcasts_vae
 from compilefast.bench.variants import compile_options
 from compilefast.bench.worker.blocks import repeated_blocks
-from compilefast.bench.worker.internals import map_tensors
+from compilefast.bench.worker.internals import allow_recompiles, map_tensors
 from compilefast.ops import fp8
 
 
@@ -39,6 +39,7 @@ def with_torch_compile(pipe: Any, mode: str, dynamic: bool | None = False) -> No
     Shapes are static unless asked: the base and the refiner run the same code, which Dynamo would take
     for changing sizes.
     """
+    allow_recompiles()
     # A CUDA graph's outputs last until the next step begins. The ControlNet's go to the UNet within
     # one step and the UNet's are used at once, so only the text encoders' need copying.
     has_controlnet = getattr(pipe, "controlnet", None) is not None

@@ -67,7 +67,7 @@ class Session:
         """Apply the variant and make the first image."""
         function, kwargs = _import_function(self.variant.function), self._kwargs(0)
         self._count_captures()
-        begun = time.perf_counter()
+        begun, counter = time.monotonic(), time.perf_counter()
         pipes = []
         for pipe in models.pipelines_of(self.model):
             returned = function(pipe, **self.variant.options)
@@ -78,7 +78,8 @@ class Session:
         self.model = pipes[0] if len(pipes) == 1 else BaseThenRefiner(*pipes)
         self.model(**kwargs)
         timing.synchronize(self.device)
-        return {"seconds": time.perf_counter() - begun, "resident_bytes": self._release_memory()}
+        seconds = time.perf_counter() - counter
+        return {"begun": begun, "seconds": seconds, "resident_bytes": self._release_memory()}
 
     def check(self) -> dict[str, Any]:
         """Warm up, then give the outputs that the accuracy gate judges."""

@@ -132,6 +132,25 @@ def test_torchrun_starts_the_ranks_and_a_failure_of_one_ends_all(monkeypatch):
     assert is_gone(int(Path("rank 0 of 2").read_text()))
 
 
+def test_a_paused_worker_and_its_children_stand_still_and_go_on(monkeypatch):
+    def are_stopped():
+        return {psutil.Process(int(pid)).status() == "stopped" for pid in Path("pids").read_text().split()}
+
+    monkeypatch.setattr(process, "MODULE", LIGHT)
+    worker = process.Worker(Path("log"), {}, 100)
+    try:
+        worker.call("load", workload=None, variant=Variant("hangs", ""))
+        worker.ask("start")
+        wait_until(Path("pids").exists, 60)
+        with process.paused([worker]):
+            wait_until(lambda: are_stopped() == {True}, 10)
+        wait_until(lambda: are_stopped() == {False}, 10)
+    finally:
+        process.stop([worker])
+    ((since, until),) = worker.pauses
+    assert process.running_s(worker, since - 3, until + 4) == pytest.approx(7)
+
+
 def test_a_caller_without_the_key_gets_no_command(monkeypatch):
     monkeypatch.setattr(process, "MODULE", LIGHT)
     worker = process.Worker(Path("log"), {link.KEY_VARIABLE: "another"}, 100)

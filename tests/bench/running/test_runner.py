@@ -152,6 +152,19 @@ def test_serving_finishes_on_any_machine_and_compiles_stock_once(machine, bench,
     assert sum(command.name == "open_stream" for command in machine.history) == 1
 
 
+def test_a_long_compile_stands_still_while_others_are_timed_and_that_time_does_not_count(machine, bench):
+    machine.is_all_cold = True
+    assert bench("--suite", "transformers", "-o", "a.json")[0] == 0
+    (row,) = (
+        r for r in results.read("a.json").rows if (r.workload.model, r.variant) == ("wan", "torch-compile")
+    )
+    assert row.first_image_s["cold"] == pytest.approx(150)
+    (start,) = (c for c in machine.history if "wan-torch-compile" in c.log and c.name == "start")
+    pauses = [(since, until) for log, since, until in machine.pauses if log == start.log]
+    beside = [command for command in machine.history if command.name == "measure" and overlap(command, start)]
+    assert beside and all(any(a <= each.start and each.end <= b for a, b in pauses) for each in beside)
+
+
 def test_serving_without_an_endurance_test_still_changes_the_lora(machine, bench):
     assert bench("--suite", "serving-transformers", "-o", "a.json")[0] == 0
     names = [command.name for command in machine.history]
