@@ -23,6 +23,14 @@ def calls(tokens: int, heads: int, head_size: int) -> Calls:
     }
 
 
+def share_calls(queries: int, keys: int, heads: int) -> Calls:
+    q, (k, v) = random(1, queries, heads * 64), random(1, keys, 2 * heads * 64).chunk(2, -1)
+    return {
+        "ours": lambda: self_attention(q, k, v, heads, 0.125),
+        "SDPA": lambda: self_attention_reference(q, k, v, heads, 0.125),
+    }
+
+
 def wide_calls(tokens: int) -> Calls:
     q, k, v = (random(1, tokens, 512) for _ in range(3))
     return {
@@ -33,6 +41,8 @@ def wide_calls(tokens: int) -> Calls:
 
 def main() -> None:
     report("Self-attention (tokens, heads, head size)", calls, SHAPES)
+    shares = [(1024, 4096, 20), (2048, 4096, 20), (4096, 16384, 10), (8192, 16384, 10)]
+    report("A patch's queries over all keys (queries, keys, heads of 64)", share_calls, shares)
     report("The VAE's attention, one head of 512 (tokens)", wide_calls, [(4096,), (9216,), (16384,)])
 
 

@@ -1,4 +1,7 @@
-"""y = softmax(scale * q k^T) v for each head, over the same tokens: q, k and v are [B, L, H*D]."""
+"""y = softmax(scale * q k^T) v for each head: q is [B, L, H*D], and k and v are [B, S, H*D].
+
+L and S differ where a rank attends with its share of the queries.
+"""
 
 from __future__ import annotations
 
@@ -43,26 +46,27 @@ LIBRARY_RAGGED_WAVE = 1.1
 LONE_BLOCK = 0.75  # The time of a piece in which one of two warpgroups sits out.
 
 
-def choose_pieces(heads: int, tokens: int, groups: int, multiprocessors: int) -> int:
+def choose_pieces(heads: int, queries: int, groups: int, multiprocessors: int) -> int:
     """Full pieces are the cheapest by the block. A last wave is filled by cutting smaller ones."""
-    blocks = cdiv(tokens, BLOCK_QUERIES)
+    blocks = cdiv(queries, BLOCK_QUERIES)
     waves = cdiv(heads * cdiv(blocks, groups), multiprocessors)
     return min(waves * multiprocessors, heads * blocks)
 
 
-def library_is_faster(heads: int, tokens: int, head_size: int, multiprocessors: int) -> bool:
+def library_is_faster(heads: int, queries: int, keys: int, head_size: int, multiprocessors: int) -> bool:
     """cuDNN's tiles of 128 queries may fit the waves better.
 
     For heads of 64 they take three quarters of a piece's time, which decides only on long rows that they
     divide.
     """
+    is_ragged = queries % 128 or keys % 128
     if head_size == 128:
-        pairs, lone = divmod(cdiv(heads * cdiv(tokens, BLOCK_QUERIES), multiprocessors), 2)
-        wave = LIBRARY_RAGGED_WAVE if tokens % 128 else LIBRARY_WAVE
-        return wave * cdiv(heads * cdiv(tokens, 128), multiprocessors) <= pairs + LONE_BLOCK * lone
-    if head_size != 64 or tokens < 4096 or tokens % 128:
+        pairs, lone = divmod(cdiv(heads * cdiv(queries, BLOCK_QUERIES), multiprocessors), 2)
+        wave = LIBRARY_RAGGED_WAVE if is_ragged else LIBRARY_WAVE
+        return wave * cdiv(heads * cdiv(queries, 128), multiprocessors) <= pairs + LONE_BLOCK * lone
+    if head_size != 64 or keys < 4096 or is_ragged:
         return False
-    ours, theirs = (cdiv(heads * cdiv(tokens, rows), multiprocessors) for rows in (3 * BLOCK_QUERIES, 128))
+    ours, theirs = (cdiv(heads * cdiv(queries, rows), multiprocessors) for rows in (3 * BLOCK_QUERIES, 128))
     return 3 * theirs < 4 * ours
 
 
@@ -97,9 +101,9 @@ def _compare_halves_kernel(
 
 def self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
     if _fits(q, k, v, heads, scale):
-        images, tokens, width = q.shape
+        images, queries, width = q.shape
         multiprocessors = dispatch.card(q.device).multiprocessors
-        loses = library_is_faster(images * heads, tokens, width // heads, multiprocessors)
+        loses = library_is_faster(images * heads, queries, k.shape[1], width // heads, multiprocessors)
         if not loses or dispatch.is_precompiling():
             return _launch(q, k, v, heads, scale, None)
     return self_attention_reference(q, k, v, heads, scale)
@@ -107,8 +111,8 @@ def self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) ->
 
 def guided_self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
     """`self_attention`, with half the work when the GPU finds that the halves of the batch are equal."""
-    if not _fits(q, k, v, heads, scale):
-        return self_attention_reference(q, k, v, heads, scale)
+    if k.shape != q.shape or not _fits(q, k, v, heads, scale):
+        return self_attention(q, k, v, heads, scale)
     has_halves = len(q) % 2 == 0 or dispatch.is_precompiling()
     return _launch(q, k, v, heads, scale, _compare_halves(q, k, v) if has_halves else None)
 
@@ -134,10 +138,12 @@ def _compare_halves(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> bool:
+    if q.ndim != 3 or k.ndim != 3 or not k.numel():
+        return False
+    context = len(q), k.shape[1], q.shape[2]
     return (
-        dispatch.runs_kernel(q, (k, q.shape), (v, q.shape))
+        dispatch.runs_kernel(q, (k, context), (v, context))
         and q.element_size() == 2
-        and q.ndim == 3
         and q.shape[2] / heads in TILES
         and 2**-90 < scale < 2**90  # The peak is taken before the scale, and `_scaling` must fit fp32.
         and trials.admits(dispatch.GluonKernel.SELF_ATTENTION, q.device, trial, q.dtype, q.shape[2] // heads)
@@ -145,7 +151,7 @@ def _fits(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> bool:
 
 
 def trial(device: torch.device, dtype: torch.dtype, head_size: int) -> Iterator[trials.Outcome]:
-    """Enough keys to go round the slots, a last block that is not full, and then one half for both."""
+    """Enough keys to go round the slots, a last block that is not full, one half for both, few queries."""
     heads, scale = 2, head_size**-0.5
     operands = [x.to(dtype) for x in trials.random_operands(*[(2, 650, heads * head_size)] * 3)]
     q, k, v = (x.double() for x in operands)
@@ -155,6 +161,9 @@ def trial(device: torch.device, dtype: torch.dtype, head_size: int) -> Iterator[
     for differences, images in ((None, [0, 1]), (no_differences, [0, 0])):
         found = _launch(q, k, v, heads, scale, differences, trials.MULTIPROCESSORS)
         yield trials.Outcome(found, expected[images])
+    yield trials.Outcome(
+        _launch(q[:, :70], k, v, heads, scale, None, trials.MULTIPROCESSORS), expected[:, :70]
+    )
 
 
 def _scaling(scale: float) -> tuple[float, float, float]:
@@ -179,11 +188,11 @@ def _launch(
     q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, differences: Tensor | None,
     multiprocessors: int | None = None, tiles: Tiles | None = None,
 ) -> Tensor:  # fmt: skip
-    images, tokens, width = q.shape
+    images, queries, width = q.shape
     head_size = width // heads
     tiles = tiles or TILES[head_size]
     multiprocessors = multiprocessors or dispatch.card(q.device).multiprocessors
-    pieces = choose_pieces(images * heads, tokens, tiles.groups, multiprocessors)
+    pieces = choose_pieces(images * heads, queries, tiles.groups, multiprocessors)
     main = 128 if head_size == 128 else 64
     y = q.new_empty(q.shape)
     q, k, v = map(as_tma_operand, (q, k, v))
@@ -193,8 +202,8 @@ def _launch(
         *(_by_heads(x, heads, rows, main) for x, rows in blocks),
         *(_by_heads(x, heads, rows, 16) if head_size > main else None for x, rows in blocks),
         y.view(torch.float32) if differences is None else differences, int(differences is not None),
-        images, heads, tokens, pieces,
-        choose_pieces(images // 2 * heads, tokens, tiles.groups, multiprocessors), *_scaling(scale),
+        images, heads, k.shape[1], pieces,
+        choose_pieces(images // 2 * heads, queries, tiles.groups, multiprocessors), *_scaling(scale), queries,
         HEAD=head_size, GROUPS=tiles.groups, Q_STAGES=tiles.query_stages, K_STAGES=tiles.key_stages,
         V_STAGES=tiles.value_stages, VERDICTS=VERDICTS,
         num_warps=4, maxnreg=128 if tiles.groups == 3 else 168,

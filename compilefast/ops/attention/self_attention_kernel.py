@@ -81,7 +81,7 @@ def _load(sources: tl.tuple, slots: tl.tuple, corner: tl.tuple, slot: tl.tensor,
 def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple, GROUPS: tl.constexpr) -> None:
     q, k, v = sources
     q_slots, k_slots, v_slots, q_ring, rings = shared
-    tokens, pieces, cuts = work
+    keys, pieces, cuts = work
     BLOCK_M: tl.constexpr = q_slots[0].shape[3]
     BLOCK_N: tl.constexpr = k_slots[0].shape[3]
     ROW_BYTES: tl.constexpr = 2 * (k_slots[0].shape[4] + (k_slots[1].shape[4] if len(k) > 1 else 0))
@@ -94,12 +94,12 @@ def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple, GROUPS: tl.const
         if len(rings) > 1:  # The keys are a step ahead of the values, as they are used.
             slot, landed = claim(rings[0], count, BLOCK_N * ROW_BYTES)
             _load(k, k_slots, (image, head, 0), slot, landed)
-        for key in range(0, tokens, BLOCK_N):
+        for key in range(0, keys, BLOCK_N):
             if len(rings) == 1:
                 slot, landed = claim(rings[0], count, 2 * BLOCK_N * ROW_BYTES)
                 _load(k, k_slots, (image, head, key), slot, landed)
             else:
-                if key + BLOCK_N < tokens:
+                if key + BLOCK_N < keys:
                     slot, landed = claim(rings[0], count + 1, BLOCK_N * ROW_BYTES)
                     _load(k, k_slots, (image, head, key + BLOCK_N), slot, landed)
                 slot, landed = claim(rings[1], count, BLOCK_N * ROW_BYTES)
@@ -195,7 +195,7 @@ def _odds(scores: tl.tensor, rate: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 @gluon_jit
 def _attend_block(
-    q: tl.tuple, shared: tl.tuple, count: tl.tensor, tokens: tl.tensor, scaling: tl.tuple,
+    q: tl.tuple, shared: tl.tuple, count: tl.tensor, keys: tl.tensor, scaling: tl.tuple,
     GROUP: tl.constexpr, GROUPS: tl.constexpr, HEAD: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Each step's softmax runs while the tensor cores mix the values of the step before."""
@@ -208,7 +208,7 @@ def _attend_block(
     scores = hopper.warpgroup_mma_wait(0, deps=(_start_scores(q, k_slots, count, HEAD),))
     if len(rings) > 1:
         release(rings[0], count)
-    scores = _masked(scores, tokens)
+    scores = _masked(scores, keys)
     top = gl.max(scores, 1)
     rate = _rate(top, scaling)
     peak = top * rate
@@ -218,8 +218,8 @@ def _attend_block(
     mixed: tl.tuple = (_zeros(q[0].shape[0], q[0].shape[1]),)
     if len(q) > 1:  # With sums for the padding too, three warpgroups would run out of registers.
         mixed += (_zeros(q[0].shape[0], HEAD - q[0].shape[1]),)
-    await_slot(rings[0], count + 1, tokens > BLOCK_N)
-    for key in range(BLOCK_N, tokens, BLOCK_N):
+    await_slot(rings[0], count + 1, keys > BLOCK_N)
+    for key in range(BLOCK_N, keys, BLOCK_N):
         take_turn(GROUP)
         scoring = _start_scores(q, k_slots, count + 1, HEAD)
         mixing = _start_mixing(odds, shared, count, mixed)
@@ -227,7 +227,7 @@ def _attend_block(
         scores = hopper.warpgroup_mma_wait(len(mixing), deps=(scoring,))
         if len(rings) > 1:
             release(rings[0], count + 1)
-        scores = _masked(scores, tokens - key)
+        scores = _masked(scores, keys - key)
         top = gl.maximum(top, gl.max(scores, 1))
         rate = _rate(top, scaling)
         # The maximum keeps the product out of a multiply-add below, where it would go unrounded.
@@ -238,7 +238,7 @@ def _attend_block(
         total *= gl.convert_layout(shrink, gl.SliceLayout(1, total.type.layout))[:, None]
         total += _lane_sums(exact_odds)
         # This wait is a loop, which keeps ptxas from moving the wait below it ahead of the softmax.
-        await_slot(rings[0], count + 2, key + BLOCK_N < tokens)
+        await_slot(rings[0], count + 2, key + BLOCK_N < keys)
         mixed = _scaled(_finish_mixing(mixing, odds, rings, count), shrink)
         odds = gl.convert_layout(exact_odds.to(DTYPE), ODDS)
         count += 1
@@ -287,11 +287,11 @@ def _attend(
     GROUP: tl.constexpr, GROUPS: tl.constexpr, HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     q_slots, k_slots, _, q_ring, rings = shared
-    tokens, pieces, cuts = work
+    keys, pieces, cuts = work
     BLOCK_M: tl.constexpr = q_slots[0].shape[3]
     BLOCK_N: tl.constexpr = k_slots[0].shape[3]
     HELD: tl.constexpr = q_slots[0].shape[0] == GROUPS
-    steps = gl.cdiv(tokens, BLOCK_N)
+    steps = gl.cdiv(keys, BLOCK_N)
     if GROUP == GROUPS - 1:
         pass_turn(GROUP, GROUPS)
     done = 0
@@ -303,7 +303,7 @@ def _attend(
             hopper.fence_async_shared()
             release(q_ring, done)
         if blocks > GROUP:
-            block = _attend_block(q, shared, done * steps, tokens, scaling, GROUP, GROUPS, HEAD)
+            block = _attend_block(q, shared, done * steps, keys, scaling, GROUP, GROUPS, HEAD)
             _store(results, block, (image, head, (first + GROUP) * BLOCK_M), GROUP)
         else:
             _sit_out(rings, done * steps, steps, GROUP, GROUPS)
@@ -326,8 +326,8 @@ def self_attention_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, y: tl.tensor,
     q_rest: tl.tensor, k_rest: tl.tensor, v_rest: tl.tensor, y_rest: tl.tensor,
     differences: tl.tensor, compared: tl.int32,
-    images: tl.int32, heads: tl.int32, tokens: tl.int32, pieces: tl.int32, pieces_of_half: tl.int32,
-    scale_log2: tl.float32, limit: tl.float32, power_of_2: tl.float32,
+    images: tl.int32, heads: tl.int32, keys: tl.int32, pieces: tl.int32, pieces_of_half: tl.int32,
+    scale_log2: tl.float32, limit: tl.float32, power_of_2: tl.float32, queries: tl.int32,
     HEAD: tl.constexpr, GROUPS: tl.constexpr, Q_STAGES: tl.constexpr, K_STAGES: tl.constexpr,
     V_STAGES: tl.constexpr, VERDICTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -347,9 +347,9 @@ def self_attention_kernel(
         verdict = gl.arange(0, VERDICTS, gl.BlockedLayout([VERDICTS // 32], [32], [4], [0]))
         if gl.max(gl.load(differences + verdict), 0) == 0:
             twin, pieces = images // 2, pieces_of_half
-    all_heads, blocks = (images - twin) * heads, gl.cdiv(tokens, q.block_shape[2])
+    all_heads, blocks = (images - twin) * heads, gl.cdiv(queries, q.block_shape[2])
     each = pieces // all_heads
-    work = tokens, pieces, (heads, all_heads, blocks, each, pieces - each * all_heads, gl.cdiv(blocks, each))
+    work = keys, pieces, (heads, all_heads, blocks, each, pieces - each * all_heads, gl.cdiv(blocks, each))
     results, scaling = (ys, y_slots, twin), (scale_log2, limit, power_of_2)
     # The first partition gets the registers that are left. Attending there, ptxas would spill.
     gl.warp_specialize(

@@ -7,7 +7,7 @@ the first attention that reads one, so a model with joint attention, or a block 
 
 from torch.fx import Graph
 
-from compilefast.graph.nodes import Stage, aten, calls_to, depending_on, shape, stage
+from compilefast.graph.nodes import Stage, arguments, aten, calls_to, depending_on, shape, stage
 from compilefast.ops.attention.cross_attention import cross_attention, projected_cross_attention
 from compilefast.ops.attention.padded_attention import padded_attention
 from compilefast.ops.attention.self_attention import guided_self_attention, self_attention
@@ -33,6 +33,7 @@ def share_halves(graph: Graph) -> int:
             break
         if (
             node.target is self_attention
+            and shape(node) == shape(arguments(node)[1])
             and node not in prompted
             and attended.isdisjoint(node.all_input_nodes)
         ):

@@ -23,6 +23,13 @@ def self_attention_call(draw, batch, tokens, heads, head_size, sharpness=1.0):
     return Call(self_attention, args, _by_query_blocks, "self_attention")
 
 
+def share_attention_call(draw, batch, queries, keys, heads, head_size):
+    """A rank's queries over all keys, which lie as they are received: with the tokens outermost."""
+    q = _packed(draw, batch, queries, heads * head_size)[0]
+    k, v = draw(keys, batch, 2 * heads * head_size).transpose(0, 1).chunk(2, -1)
+    return Call(self_attention, (q, k, v, heads, head_size**-0.5), _by_query_blocks, "self_attention")
+
+
 def attention_128_call(draw, batch, tokens, heads):
     """Heads of 128, by the op that never leaves a size to the library."""
     return self_attention_call(draw, batch, tokens, heads, 128)._replace(op=guided_self_attention)
@@ -94,6 +101,8 @@ ODD_CASES = norm_rope_cases.ODD_CASES | by_name(
         (guided_attention_call, 4, {"tokens": 130, "heads": 2, "head_size": 40}),
         (wide_attention_call, 3, {"tokens": 100, "width": 264}),
         (wide_attention_call, 1, {"tokens": 300, "sharpness": 30.0}),
+        (share_attention_call, 2, {"queries": 70, "keys": 300, "heads": 1, "head_size": 64}),
+        (share_attention_call, 1, {"queries": 260, "keys": 9, "heads": 2, "head_size": 40}),
     ]
 )
 
@@ -110,4 +119,16 @@ def model_cases(side):
     prompts = {"keys": 300, "spans": [(0, 8), (0, 140)]}
     table.append((padded_attention_call, 2, {"queries": side**2, "heads": 16, "head_size": 72} | prompts))
     table.append((attention_128_call, 1, {"tokens": side**2 + 64, "heads": 30}))  # Z-Image
+    for batch, heads, keys in [
+        (1, 10, 4 * side**2),
+        (1, 20, side**2),
+        (2, 20, side**2 + 12),
+    ]:  # one of 4 patches
+        table.append(
+            (
+                share_attention_call,
+                batch,
+                {"queries": keys // 4, "keys": keys, "heads": heads, "head_size": 64},
+            )
+        )
     return by_name(table) | norm_rope_cases.model_cases(side)

@@ -119,6 +119,16 @@ def test_a_size_that_goes_to_the_library_precompiles_the_kernel():
         assert launch.called
 
 
+def test_a_share_of_the_queries_compiles_nothing_and_has_waves_of_its_own():
+    draw = Draw("meta", torch.float16)
+    with compiling_for(90) as kernels:
+        attention_cases.self_attention_call(draw, 1, 64, 8, 40)()
+        attention_cases.share_attention_call(draw, 1, 16, 333, 8, 40)()
+    assert len(kernels) == 2 and len(set(kernels)) == 1
+    shares = (20, 1024, 4096), (10, 4096, 16384), (10, 8192, 16384)
+    assert [self_attention.library_is_faster(*share, 64, 132) for share in shares] == [False, False, True]
+
+
 @pytest.mark.parametrize(("tokens", "grids"), [(16384, [128, 128]), (65536, [128] * 8), (625, [10])])
 def test_wide_attention_holds_the_odds_of_one_wave(tokens, grids):
     with compiling_for(90), mock.patch.object(dispatch, "launch") as launch:
