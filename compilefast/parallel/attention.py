@@ -20,12 +20,12 @@ from compilefast.graph.nodes import (
     shape,
     spec,
 )
-from compilefast.parallel.exchanges import ToHeads, ToTokens
+from compilefast.parallel.exchanges import AllKeys, ToHeads, ToTokens
 from compilefast.parallel.follow import Follower, add, sliced
 from compilefast.parallel.rules import Cut, broadcast_cut, local_shape
 from compilefast.parallel.shares import Share, even_sizes, tidy
 from compilefast.parallel.wire import Team
-from compilefast.passes.attention.matchers import SWAP_HEADS_AND_TOKENS
+from compilefast.passes.attention.matchers import SWAP_HEADS_AND_TOKENS, as_slice
 
 ATTENTION = aten.scaled_dot_product_attention.default
 _HEADS, _TOKENS = 1, 2
@@ -65,9 +65,11 @@ def split_attention(
         mask = mask and _mask_by_heads(follower, node, mask, share)
     else:
         keys, values = k, v
-        if is_own or k in shares or v in shares:
-            keys, values = _all_keys(follower, node, shares.get(k) or shares.get(v) or share, may_be_stale)
         mask = mask and _taken(follower, broadcast_cut(mask, shape(node), share))
+        if is_own or k in shares or v in shares:
+            of_keys = shares.get(k) or shares.get(v) or share
+            keys, values = _all_keys(follower, node, of_keys, may_be_stale)
+            mask = mask and _mask_by_keys(node, mask, of_keys, follower.team.rank)
     args = follower.take(q, share), keys, values, mask, *node.args[4:]
     sizes = local_shape(shape(node), share, follower.team.rank)
     local = add(node, ATTENTION, *args, like=node, sizes=sizes, kwargs=node.kwargs)
@@ -100,18 +102,34 @@ def trade_tokens_for_heads(graph: Graph) -> None:
         replace(node, _as_heads(node, result, size))
 
 
+def send_packed_keys(graph: Graph) -> None:
+    """Keys and values that the passes have made neighbours in one product are one part, for one copy."""
+    for node in [node for node in graph.nodes if isinstance(node.target, AllKeys)]:
+        k, v = map(as_slice, arguments(node))
+        if k and v and k.dim == 2 and (k.whole, k.dim, k.stop) == (v.whole, v.dim, v.start):
+            node.args = (sliced(node, k.whole, 2, ((k.start, v.stop),)),)
+
+
 def _all_keys(follower: Follower, node: Node, share: Share, may_be_stale: bool) -> tuple[Node, Node]:
     """Keys and values travel together."""
     k, v = arguments(node)[1:3]
     if not same_dtype(k, v):
         raise follower.refusal(node)
     rows = [_as_rows(node, follower.take(x, share)) for x in (k, v)]
-    (batch, own, middle), end = shape(rows[0]), sum(shape(x)[2] for x in rows)
-    both = add(node, aten.cat.default, rows, 2, like=k, sizes=(batch, own, end))
-    everything = Share.everything(1, shape(k)[_TOKENS], follower.team.size)
-    both = follower.fetch(node, both, share.on(1), everything, may_be_stale)
+    (batch, _, middle), end = shape(rows[0]), sum(shape(x)[2] for x in rows)
+    result = spec(k)._replace(shape=(batch, shape(k)[_TOKENS], end))
+    exchange = AllKeys.of(result, share.sizes, follower.team, may_be_stale)
+    both = add(node, exchange, *rows, like=k, sizes=result.shape)
     keys, values = (sliced(node, both, 2, (span,)) for span in ((0, middle), (middle, end)))
     return _as_heads(node, keys, shape(k)[3]), _as_heads(node, values, shape(v)[3])
+
+
+def _mask_by_keys(before: Node, mask: Node, share: Share, rank: int) -> Node:
+    """With the keys in the order in which `AllKeys` leaves them."""
+    if shape(mask)[-1:] in ((), (1,)):
+        return mask
+    order = tidy(sum((share.spans[rank], *share.spans[:rank], *share.spans[rank + 1 :]), ()))
+    return sliced(before, mask, len(shape(mask)) - 1, order)
 
 
 def _mask_by_heads(follower: Follower, node: Node, mask: Node, share: Share) -> Node:

@@ -12,6 +12,8 @@ from compilefast.graph.nodes import Spec
 from compilefast.parallel.shares import Share, Span, overlaps
 from compilefast.parallel.wire import Team, Transfer, current_wire
 
+_WORDS = {8: torch.int64, 16: torch.complex128}  # by their bytes; a copy keeps any bits
+
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
@@ -55,6 +57,40 @@ class Fetch(Exchange):
             return torch.cat(
                 [sources[which].narrow(self.dim, a, b - a) for which, (a, b) in pieces], self.dim
             )
+
+
+@dataclass(frozen=True, eq=False)
+class AllKeys(Exchange):
+    """Parts [B, own tokens, *] become one tensor [B, all tokens, all parts' columns].
+
+    This rank's tokens come first, and then the others' in the order of their ranks. So the last copy that is
+    sent and all that is received lie side by side, and are the result.
+    """
+
+    tokens: list[int]  # of each rank
+    __name__ = "all_keys"
+
+    @classmethod
+    def of(cls, result: Spec, tokens: list[int], team: Team, may_be_stale: bool) -> "AllKeys":
+        unit, ranks = result.shape[0] * result.shape[2] * result.dtype.itemsize, range(team.size)
+        table = tuple(tuple(unit * tokens[i] * (i != j) for j in ranks) for i in ranks)
+        return cls(Transfer(team, table, result.device, may_be_stale), tokens)
+
+    def __call__(self, *parts: Tensor) -> Tensor:
+        (batch, own, _), copies = parts[0].shape, len(self.tokens) - 1
+        row, total = (batch, sum(part.shape[2] for part in parts)), sum(self.tokens)
+        if self.transfer.may_be_stale:  # What is sent is held until the step ends, and the result is not.
+            sent, result = parts[0].new_empty(copies * own, *row), parts[0].new_empty(total, *row)
+        else:
+            both = parts[0].new_empty((copies - 1) * own + total, *row)
+            sent, result = both[: copies * own], both[(copies - 1) * own :]
+        places = sent.view(copies, own, *row).split([part.shape[2] for part in parts], 3)
+        for place, part in zip(places, parts, strict=True):
+            _copy(place, part.transpose(0, 1))
+        with current_wire.get().trade(self.transfer, sent, result[own:]) as flat:
+            if self.transfer.may_be_stale:
+                torch.cat([sent[:own].view(-1), flat], out=result.view(-1))
+        return result.transpose(0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,11 +151,9 @@ def _blocks(flat: Tensor, x: Tensor, widths: Sequence[int], parts: int) -> Itera
 
 def _copy(destination: Tensor, source: Tensor) -> None:
     """PyTorch moves strided tensors an element at a time, so the elements are made wide."""
-    per_word = 8 // source.element_size()
-    if per_word > 1 and all(
-        x.stride(-1) == 1
-        and not any(n % per_word for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1]))
-        for x in (destination, source)
-    ):
-        destination, source = destination.view(torch.int64), source.view(torch.int64)
+    pair = destination, source
+    if all(x.stride(-1) == 1 for x in pair):
+        steps = (n for x in pair for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1]))
+        if word := _WORDS.get(math.gcd(max(_WORDS), math.gcd(*steps) * source.element_size())):
+            destination, source = destination.view(word), source.view(word)
     destination.copy_(source)

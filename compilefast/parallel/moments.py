@@ -1,62 +1,91 @@
-"""GroupNorm's moments over all patches, in the form that `normalize` reads (see `ops/norm/moments.py`).
-
-At a stale step they are the previous step's, plus this patch's change since then. That holds for the mean and
-for the mean square (DistriFusion, Li et al., 2024). Where it makes the variance negative, the patch's own is
-taken.
-"""
+"""GroupNorm's moments over all patches, in the form that `normalize` reads (`ops/norm/group_moments.py`)."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
-from compilefast.graph.nodes import Spec
-from compilefast.ops.norm.moments import measure
+from compilefast.graph.nodes import (
+    Spec,
+    arguments,
+    aten,
+    calls_to,
+    emit_outputs,
+    emit_view,
+    is_call,
+    is_only_use,
+    replace,
+    reshaped,
+    same_dtype,
+    shape,
+    spec,
+    stage,
+)
+from compilefast.ops.linear.bias_residual import bias_residual
+from compilefast.ops.norm.group_moments import join_patches, measure_groups
 from compilefast.parallel.exchanges import Exchange
+from compilefast.parallel.follow import add
 from compilefast.parallel.wire import Team, Transfer, current_wire
-
-
-def moments_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+from compilefast.passes.linear.matchers import Terms, as_terms
+from compilefast.passes.views import as_piece
 
 
 @dataclass(frozen=True, eq=False)
 class AllMoments(Exchange):
-    """From a patch [N, *, C] to records [N, C, ranks, 4]. Each channel has its group's."""
+    """From a patch's records [ranks, N, groups, 4] to the whole map's moments [N, C, 1, 4]."""
 
-    groups: int
+    channels: int
     __name__ = "all_moments"
 
-    @classmethod
-    def of(cls, x: Spec, groups: int, team: Team, may_be_stale: bool) -> "AllMoments":
-        size = x.shape[0] * groups * 4 * moments_dtype(x.dtype).itemsize
-        return cls(Transfer(team, ((size,) * team.size,) * team.size, x.device, may_be_stale), groups)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        wire, team = current_wire.get(), self.transfer.team
-        own = _merged(measure(x)[1].reshape(len(x), self.groups, -1, 4))
-        with wire.trade(self.transfer, own.expand(team.size, -1, -1, -1)) as flat:
-            records = flat.view(team.size, *own.shape).permute(1, 2, 0, 3)
-            if wire.is_stale and self.transfer.may_be_stale:
-                records = _corrected(_merged(records), records[:, :, team.rank], own)[:, :, None]
-            by_channel = own.new_empty(len(x), self.groups, x.shape[-1] // self.groups, team.size, 4)
-            return by_channel.copy_(records[:, :, None]).flatten(1, 2)
+    def __call__(self, own: Tensor) -> Tensor:
+        wire, rank = current_wire.get(), self.transfer.team.rank
+        is_stale = wire.is_stale and self.transfer.may_be_stale
+        with wire.trade(self.transfer, own) as flat:
+            return join_patches(flat.view(own.shape), own[0], rank, is_stale, self.channels)
 
 
-def _merged(records: Tensor) -> Tensor:
-    """[..., parts, 4] -> [..., 4]"""
-    counts, means, squares, _ = records.unbind(-1)
-    count = counts.sum(-1)
-    mean = (counts * means).sum(-1) / count
-    total = torch.addcmul(squares, counts, (means - mean[..., None]).square()).sum(-1)
-    return torch.stack([count, mean, total, total], -1)
+def moments_of_all(before: Node, patch: Node, groups: int, team: Team, may_be_stale: bool) -> Node:
+    """`patch` is [N, *, C]."""
+    (images, *_, channels), dtype, device = spec(patch)
+    records = Spec((team.size, images, groups, 4), torch.promote_types(dtype, torch.float32), device)
+    _, own = emit_outputs(before, (spec(patch), records), measure_groups, patch, groups, team.size)
+    table = ((images * groups * 4 * records.dtype.itemsize,) * team.size,) * team.size
+    exchange = AllMoments(Transfer(team, table, device, may_be_stale), channels)
+    return add(before, exchange, own, like=own, sizes=(images, channels, 1, 4))
 
 
-def _corrected(everyones: Tensor, before: Tensor, now: Tensor) -> Tensor:
-    """Written in deviations, so that a large mean cancels nothing."""
-    (count, mean, squares, _), (own_count, old_mean, old_squares, _) = everyones.unbind(-1), before.unbind(-1)
-    change, own_variance = now[..., 1] - old_mean, now[..., 2] / own_count
-    variance = squares / count + own_variance - old_squares / own_count
-    variance = torch.addcmul(variance, change, old_mean - mean, value=2)
-    total = torch.where(variance < 0, own_variance, variance) * count
-    return torch.stack([count, mean + change, total, total], -1)
+def add_while_measuring(graph: Graph) -> None:
+    """measure(x[rows] + bias + other) is one op. The passes leave these adds, as they see no GroupNorm."""
+    for node in calls_to(graph, measure_groups):
+        (total, groups, copies), (records,) = arguments(node), node.users
+        if not is_call(total, bias_residual, aten.add.Tensor) or stage(total) is not stage(node):
+            continue
+        x, bias, other = Terms(*arguments(total)) if total.target is bias_residual else as_terms(total)
+        _, *space, channels = shape(total)
+        if x is total or shape(x) != shape(total) or not same_dtype(total, x, bias, other):
+            continue
+        shift, residual = None, other
+        if other and shape(other) != shape(total):
+            if shape(other)[1:] != (*[1] * len(space), channels):
+                continue
+            shift, residual = reshaped(total, other, (shape(other)[0], channels)), None
+        if not bias and (found := _before_bias(total, x)):
+            x, bias = found
+        elif not bias and residual and (found := _before_bias(total, residual)):
+            (x, bias), residual = found, x
+        args = x, groups, copies, bias, shift, residual
+        new_total, new_records = emit_outputs(total, (spec(total), spec(records)), measure_groups, *args)
+        total.replace_all_uses_with(new_total)
+        replace(records, new_records)
+
+
+def _before_bias(before: Node, rows: Node) -> tuple[Node, Node] | None:
+    """The same rows without their bias, and the bias, if they are those kept of a convolution's window."""
+    piece = as_piece(rows) if is_only_use(rows, aten.slice.Tensor) else None
+    if not piece or piece.dim == len(shape(rows)) - 1 or not is_only_use(piece.whole, bias_residual):
+        return None
+    x, bias, residual = Terms(*arguments(piece.whole))
+    if residual or not bias:
+        return None
+    return emit_view(before, aten.slice.Tensor, x, *piece[1:], shape=shape(rows)), bias

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from compilefast.graph.nodes import arguments, aten, is_call, permuted, same_dtype, shape, spec
+from compilefast.graph.nodes import arguments, aten, is_call, permuted, same_dtype, shape
 from compilefast.ops.norm.normalize import normalize
 from compilefast.parallel.attention import ATTENTION, split_attention
 from compilefast.parallel.follow import Follower, Mixer, add, sliced
-from compilefast.parallel.moments import AllMoments, moments_dtype
+from compilefast.parallel.moments import moments_of_all
 from compilefast.parallel.rules import local_shape
 from compilefast.parallel.shares import Share
 
@@ -90,10 +90,7 @@ class Patches:
         if not (weight and bias and same_dtype(node, x)) or {weight, bias} & follower.shares.keys():
             return False
         patch = _to_last(node, follower.take(x, share))
-        exchange = AllMoments.of(spec(patch), groups, follower.team, self._may_be_stale)
-        moments = add(node, exchange, patch, like=x, sizes=(*shape(x)[:2], follower.team.size, 4))
-        moments.meta["spec"] = spec(moments)._replace(dtype=moments_dtype(spec(x).dtype))
-        self._moments[node] = moments
+        self._moments[node] = moments_of_all(node, patch, groups, follower.team, self._may_be_stale)
         follower.hold(node, share, self._normalized(follower, node, share, silu=False))
         return True
 

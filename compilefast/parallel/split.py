@@ -7,10 +7,16 @@ from torch.fx import Graph, Node
 
 from compilefast.errors import ParallelError
 from compilefast.graph.nodes import arguments, aten, calls_to, depending_on, erase_dead_nodes, shape
-from compilefast.parallel.attention import ATTENTION, begin_at_attention, trade_tokens_for_heads
+from compilefast.parallel.attention import (
+    ATTENTION,
+    begin_at_attention,
+    send_packed_keys,
+    trade_tokens_for_heads,
+)
 from compilefast.parallel.degrees import Parallel
 from compilefast.parallel.exchanges import Exchange
 from compilefast.parallel.follow import CannotSplit, Follower
+from compilefast.parallel.moments import add_while_measuring
 from compilefast.parallel.patches import Patches
 from compilefast.parallel.shares import Share
 from compilefast.parallel.wire import Team, Traffic
@@ -41,6 +47,9 @@ class Split:
         trade_tokens_for_heads(graph)
         erase_dead_nodes(graph)
         rewrites |= run_passes(graph, [*skip, *PASS_NAMES[:middle]])
+        send_packed_keys(graph)
+        add_while_measuring(graph)
+        erase_dead_nodes(graph)
         exchanges = [node.target for node in graph.nodes if isinstance(node.target, Exchange)]
         self.traffic = Traffic(done, [exchange.transfer for exchange in exchanges])
         return rewrites

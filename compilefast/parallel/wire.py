@@ -87,17 +87,19 @@ class Wire:
             current_wire.reset(token)
 
     @contextmanager
-    def trade(self, transfer: Transfer, sent: Tensor) -> Iterator[Tensor]:
+    def trade(self, transfer: Transfer, sent: Tensor, room: Tensor | None = None) -> Iterator[Tensor]:
         """What the others sent, flat. If it may be stale, it is good only within the block.
 
         At a stale step it is the previous step's. This step's then takes its place, behind the compute. The
         next exact transfer waits for that, and a program ends with one, so none outlasts a CUDA graph.
+
+        A transfer that is never stale can be given the `room` that it is to fill.
         """
         data, size = sent.contiguous().view(-1).view(torch.uint8), sum(transfer.received)
         if transfer.may_be_stale and self._kept is not None:
             received = self._kept.narrow(0, self._traffic.kept_at[transfer], size)
         else:
-            received = data.new_empty(size)
+            received = data.new_empty(size) if room is None else room.view(-1).view(torch.uint8)
         if transfer.may_be_stale and self.is_stale:
             yield received.view(sent.dtype)
             self._start(transfer, data, received, runs_aside=True)

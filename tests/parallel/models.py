@@ -8,17 +8,19 @@ from torch import nn
 class Attention(nn.Module):
     """Over an image's tokens, with a prompt's joined to them."""
 
-    def __init__(self, heads=5, key_heads=None, then=None):
+    def __init__(self, heads=5, key_heads=None, then=None, size=4):
         super().__init__()
         torch.manual_seed(0)
-        self.heads, self.key_heads, self.then = heads, key_heads or heads, then
-        self.q, self.out = nn.Linear(8, 4 * heads), nn.Linear(4 * heads, 8)
-        self.k, self.v = nn.Linear(8, 4 * self.key_heads), nn.Linear(8, 4 * self.key_heads)
+        self.heads, self.key_heads, self.then, self.size = heads, key_heads or heads, then, size
+        self.q, self.out = nn.Linear(8, size * heads), nn.Linear(size * heads, 8)
+        self.k, self.v = nn.Linear(8, size * self.key_heads), nn.Linear(8, size * self.key_heads)
         self.double()
 
     def forward(self, image, text, mask=None):
         x = torch.cat([text, image], 1)
-        q, k, v = (layer(x).unflatten(2, (-1, 4)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        q, k, v = (
+            layer(x).unflatten(2, (-1, self.size)).transpose(1, 2) for layer in (self.q, self.k, self.v)
+        )
         y = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=self.heads != self.key_heads)
         y = y.transpose(1, 2).flatten(2)
         return self.out(getattr(y, self.then)(1) if self.then else y)[:, text.shape[1] :]

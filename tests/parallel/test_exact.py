@@ -7,6 +7,7 @@ import compilefast
 from compilefast import Parallel
 from compilefast.ops import fp8
 from compilefast.parallel.mesh import ConnectedMesh
+from compilefast.passes import batch_modulation
 from compilefast.passes.fp8 import fp8_blocks
 from tests.parallel.pipelines import compared, distance, image, tiny
 from tests.parallel.ranks import on_ranks
@@ -82,6 +83,18 @@ def test_new_sizes_and_maps_with_fewer_rows_than_ranks(name):
 )
 def test_combinations(ranks, name, parallel, split):
     check(ranks, name, parallel, split)
+
+
+def with_batched_modulation(rank):
+    batch_modulation.FEWEST_BYTES = 1  # the process ends with this test
+    return compared(rank, "flux", Parallel(sequence=2), [{"steps": 6}])
+
+
+@pytest.mark.exhaustive
+def test_a_share_looks_up_its_modulations():
+    outcomes = on_ranks(2, with_batched_modulation)
+    assert outcomes[0].error < ROUNDING
+    assert all(outcome.stats.rewrites["batch_modulation"] for outcome in outcomes)
 
 
 def with_lora(rank):

@@ -12,7 +12,7 @@ from compilefast.options import Options
 from compilefast.parallel.mesh import rehearsal
 from compilefast.parallel.split import Split
 from compilefast.runtime.program import build_program
-from tests.parallel.models import Attention, drawn
+from tests.parallel.models import Attention, Convolutions, drawn
 
 
 @pytest.mark.parametrize(
@@ -61,6 +61,14 @@ def test_a_rehearsal_counts_the_exchanges():
     traffic, tokens, width = mesh.traffic["Attention"], 8, 8  # its own, and of the other rank's heads
     assert traffic.split == "sequence=2"
     assert [t.bytes_out // 8 for t in traffic.transfers] == [3 * tokens * width, tokens * width, 6 * 8]
+
+
+@torch.no_grad()
+def test_a_rehearsed_norm_has_its_own_patchs_moments():
+    """A step on NaNs would draw less power than a real one."""
+    with rehearsal(rank=0, ranks=2):
+        model = compilefast.compile(Convolutions(), parallel="auto", trust=[Convolutions], strict=True)
+        assert model(*drawn(0, (1, 4, 14, 5))).isfinite().all()
 
 
 def flux():
@@ -117,3 +125,5 @@ def test_a_patch_of_sdxl_keeps_its_fused_ops(monkeypatch):
         assert share[name] == whole[name]
     assert share["conv_gemm"] + share["winograd_conv"] == whole["conv_gemm"] + whole["winograd_conv"]
     assert (ops["normalize"], ops["conv"]) == (whole_ops["normalize"], whole_ops["conv"])
+    assert ops["self_attention"] == ops["all_keys"] == 70
+    assert ops["measure_groups"] == 46 and ops["add"] + ops["bias_residual"] < 20

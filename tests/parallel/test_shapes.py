@@ -32,6 +32,10 @@ def attentions(rank, ranks):
     for model in (Attention(heads=6, key_heads=2), Attention(heads=2)):
         ops = check(rank, model, parallel, lambda seed: drawn(seed, (2, 11, 8), (2, 3, 8), (14, 14)))
         assert "to_heads" not in ops
+    for batch in (1, 3):
+        shapes = (batch, 91, 8), (batch, 3, 8)
+        ops = check(rank, Attention(heads=2, size=64), parallel, lambda seed, s=shapes: drawn(seed, *s))
+        assert ops["all_keys"] == ops["self_attention"] == 1
 
 
 def convolutions(rank, ranks):

@@ -22,6 +22,29 @@ BLOCK_PIXELS = 64
 
 
 @jit
+def merge_records(
+    head: tl.tensor, tail: tl.tensor, head_records: tl.tensor, records: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Count, mean and squares of all `records`. By Chan's formula, so a large mean cancels nothing."""
+    count = tl.zeros((BLOCK,), tl.float32)
+    mean = tl.zeros((BLOCK,), tl.float32)
+    squares = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, records, BLOCK):
+        index = start + tl.arange(0, BLOCK)[:, None]
+        addresses = tl.where(index < head_records, head, tail) + index * 4 + tl.arange(0, 4)[None, :]
+        record = tl.load(tl.multiple_of(addresses, [16, 16]), index < records, 0.0)
+        evens, odds = record.reshape(BLOCK, 2, 2).split()
+        part_count, part_squares = evens.split()
+        gap, share = odds.split()[0] - mean, part_count / tl.maximum(count + part_count, 1.0)
+        squares += part_squares + count * share * gap * gap
+        mean += share * gap
+        count += part_count
+    size = tl.sum(count)
+    center = tl.sum(count * mean) / size
+    return size, center, tl.sum(squares + count * (mean - center) * (mean - center))
+
+
+@jit
 def _group_norm_merge_kernel(
     head: tl.tensor, tail: tl.tensor, weight: tl.tensor, bias: tl.tensor, table: tl.tensor,
     head_channels: tl.int32, head_chunks: tl.int32, tail_chunks: tl.int32, group_size: tl.int32,
@@ -44,23 +67,8 @@ def _group_norm_merge_kernel(
     channel, mine = first + member, member < group_size
     gain, intercept = tl.load(weight + channel, mine), tl.load(bias + channel, mine)
 
-    # Chan's formula throughout, so a large mean cancels nothing.
-    count = tl.zeros((BLOCK,), tl.float32)
-    mean = tl.zeros((BLOCK,), tl.float32)
-    squares = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, records, BLOCK):
-        index = start + tl.arange(0, BLOCK)[:, None]
-        addresses = tl.where(index < head_records, head, tail) + index * 4 + tl.arange(0, 4)[None, :]
-        record = tl.load(tl.multiple_of(addresses, [16, 16]), index < records, 0.0)
-        evens, odds = record.reshape(BLOCK, 2, 2).split()
-        part_count, part_squares = evens.split()
-        gap, share = odds.split()[0] - mean, part_count / tl.maximum(count + part_count, 1.0)
-        squares += part_squares + count * share * gap * gap
-        mean += share * gap
-        count += part_count
-    size = tl.sum(count)
-    center = tl.sum(count * mean) / size
-    scale = gain * tl.rsqrt(tl.sum(squares + count * (mean - center) * (mean - center)) / size + eps)
+    size, center, squares = merge_records(head, tail, head_records, records, BLOCK)
+    scale = gain * tl.rsqrt(squares / size + eps)
     tl.store(table + 2 * image * channels + channel, scale, mine)
     tl.store(table + (2 * image + 1) * channels + channel, intercept - center * scale, mine)
 
@@ -160,8 +168,8 @@ def normalize_reference(
     silu: bool,
     unit: Tensor | None = None,
 ) -> Tensor:
-    by_channel = torch.cat([_merged(part) for part in (head_moments, tail_moments) if part is not None], 1)
-    by_group = _merged(by_channel.unflatten(1, (groups, -1)))
+    by_channel = torch.cat([merged(part) for part in (head_moments, tail_moments) if part is not None], 1)
+    by_group = merged(by_channel.unflatten(1, (groups, -1)))
     count, mean, squares = by_group.repeat_interleave(len(weight) // groups, 1)[:, None].unbind(-1)
     x = head if tail is None else torch.cat([head, tail], -1)
     y = (x.flatten(1, -2) - mean) * ((squares / count + eps).rsqrt() * weight) + bias
@@ -169,7 +177,7 @@ def normalize_reference(
     return (y.to(x.dtype) if unit is None else (y / unit).to(fp8.E4M3)).contiguous()
 
 
-def _merged(records: Tensor) -> Tensor:
+def merged(records: Tensor) -> Tensor:
     """[..., parts, 3 or 4] -> [..., 3]"""
     counts, means, squares = records.unbind(-1)[:3]
     count = counts.sum(-1)

@@ -1,8 +1,10 @@
-"""Calls of the transformers' norms and residuals."""
+"""Calls of the transformers' norms and residuals, and of a patch's moments."""
 
 import torch
 
+from compilefast.ops.norm.group_moments import join_patches, measure_groups
 from compilefast.ops.norm.modulated_norm import Norm, Residual, gated_residual, modulated_norm, residual_norm
+from compilefast.ops.norm.normalize import normalize
 from tests.ops.cases import Call, _sum, by_name
 
 KERNEL = "residual_layer_norm"
@@ -91,6 +93,38 @@ def gated_residual_call(draw, shape, **options):
     )
 
 
+def patch_moments_call(draw, shape, groups=32, mean=0.0, is_stale=False):
+    """The second of three uneven patches is normalised. If stale, the others are as they were `before`."""
+
+    def patches(x):
+        return x.tensor_split([1, 3], 1)
+
+    def measure_and_norm(now, before, gain, intercept, bias):
+        sent = [measure_groups(x, groups, 3, bias)[1] for x in patches(before if is_stale else now)]
+        received = torch.stack([records[copy] for copy, records in enumerate(sent)])
+        total, own = measure_groups(patches(now)[1], groups, 3, bias)
+        moments = join_patches(received, own[0], 1, is_stale, shape[-1])
+        return normalize(total, moments, None, None, gain, intercept, groups, 1e-5, False)
+
+    def formula(now, before, gain, intercept, bias):
+        def grouped(x):
+            return (x + bias).reshape(len(x), -1, groups, shape[-1] // groups)
+
+        def powers(x):
+            return torch.stack([grouped(x).pow(n).mean((1, 3), keepdim=True) for n in (1, 2)])
+
+        own = patches(now)[1]
+        first, second = powers(before) + powers(own) - powers(patches(before)[1]) if is_stale else powers(now)
+        variance, own_variance = second - first**2, powers(own)[1] - powers(own)[0] ** 2
+        variance = torch.where(variance < 0, own_variance, variance)
+        return ((grouped(own) - first) / (variance + 1e-5).sqrt()).reshape(own.shape) * gain + intercept
+
+    now, before = draw(*shape, mean=mean), draw(*shape, mean=mean)
+    now[:, :2] += 3
+    before[0, 1:3] *= 4  # so the first image's corrected variances are negative
+    return Call(measure_and_norm, (now, before, *(draw(shape[-1]) for _ in range(3))), formula, "norm_apply")
+
+
 ODD_CASES = by_name(
     [
         *[(residual_norm_call, (2, 5, 136), {"form": form}) for form in FORMS],
@@ -102,6 +136,9 @@ ODD_CASES = by_name(
         (modulated_norm_call, (2, 3, 520), {"form": "llama", "outliers": True}),
         (gated_residual_call, (2, 9, 320), {"form": "wan", "per_token": True}),
         (gated_residual_call, (2, 9, 12), {"form": "z-image"}),
+        (patch_moments_call, (2, 5, 47, 72), {"groups": 3, "mean": 100.0}),
+        (patch_moments_call, (2, 5, 7, 72), {"groups": 3, "is_stale": True}),
+        (patch_moments_call, (1, 11, 75, 256), {"groups": 1}),
     ]
 )
 
@@ -119,4 +156,7 @@ def model_cases(side):
         options = {"form": form, "outliers": True}
         builders = (residual_norm_call, modulated_norm_call, gated_residual_call)
         table += [(build, (images, tokens, width), options) for build in builders]
+    table += [
+        (patch_moments_call, (2, side, side + 1, width), {"is_stale": width > 320}) for width in (320, 1920)
+    ]
     return by_name([*table, (residual_norm_call, (1, tokens, 5120), {"form": "wan", "per_token": True})])

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from tests.ops.cases import Draw
 from tests.ops.fp8.cases import fp8_activated_call, fp8_residual_norm_call
-from tests.ops.norm.cases import gated_residual_call, residual_norm_call
+from tests.ops.norm.cases import gated_residual_call, patch_moments_call, residual_norm_call
 from tests.ops.offline import compiling_for, resources
 
 # The call, its width, and a card.
@@ -36,4 +36,16 @@ def test_one_kernel_serves_every_size_and_moves_whole_vectors(name):
     assert not re.search(r"st\.global\.(b8|b16)", ptx)
     assert kernel.metadata.shared <= 1024  # for reductions: no tile changes its layout
     if architecture == 90:
+        assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global", ptx).start()
+
+
+def test_a_patchs_moments_take_the_same_kernels_at_every_size_and_step():
+    with compiling_for(90) as kernels:
+        for shape, is_stale in [((1, 64, 256, 320), False), ((2, 5, 7, 1280), True)]:
+            patch_moments_call(Draw("meta", torch.float16), shape, is_stale=is_stale)()
+    ours = [kernel for kernel in set(kernels) if re.search("pool|join", kernel.name)]
+    assert len(ours) == 2
+    for kernel in ours:
+        ptx = kernel.asm["ptx"]
+        assert resources(kernel)[1] == 0
         assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global", ptx).start()
