@@ -4,17 +4,20 @@ import pytest
 import torch
 
 from compilefast.ops import dispatch
+from compilefast.ops.fp8 import scaled_mm
+from compilefast.ops.fp8.fp8_linear import fp8_linear
 from compilefast.ops.fp8.quantize import quantize_rows
 from compilefast.ops.fp8.scaled_mm import library_is_preferred, scaled_mm_linear
 from tests.ops.cases import Draw, relative_error
 
-# (images, tokens, inputs, outputs). On a GPU: FLUX's deepest and widest layers, and a short prompt.
+# (images, tokens, inputs, outputs). On a GPU: FLUX's deepest and widest layers, and short prompts.
 SIZES = [
     ("cpu", (2, 5, 48, 32)),
     *(
         pytest.param("cuda", sizes, marks=pytest.mark.gpu)
         for sizes in [(1, 4608, 15360, 3072), (1, 4608, 3072, 21504), (2, 7, 3072, 9216)]
     ),
+    *(pytest.param("cuda", (1, tokens, 12288, 3072), marks=pytest.mark.gpu) for tokens in (8, 40, 256)),
 ]
 
 
@@ -38,6 +41,24 @@ def test_it_multiplies_what_was_quantised(has_bias, device, sizes):
     exact = x @ weight.T + (bias if has_bias else 0)
     # Half of what e4m3 itself costs a product. The tensor cores' sums keep fewer bits than fp32.
     assert all(relative_error(found[:, part], exact[:, part]) < 0.02 for part in (slice(1), slice(1, None)))
+
+
+def test_a_shape_that_cublas_declines_goes_to_our_product_and_no_other_error_does(monkeypatch):
+    draw, asked = Draw("cpu", torch.bfloat16), []
+    operands = *quantize_rows(draw(1, 3, 64)), *quantize_rows(draw(32, 64)), draw(32), torch.bfloat16
+
+    def failing(*args, **kwargs):
+        asked.append(status)
+        raise RuntimeError(f"CUDA error: {status} when calling `cublasLtMatmulAlgoGetHeuristic`")
+
+    monkeypatch.setattr(torch, "_scaled_mm", failing)
+    monkeypatch.setattr(scaled_mm, "_declined", set())
+    with pytest.raises(RuntimeError, match=(status := "CUBLAS_STATUS_EXECUTION_FAILED")):
+        scaled_mm_linear(*operands)
+    status = "CUBLAS_STATUS_NOT_SUPPORTED"
+    for _ in range(2):
+        assert torch.equal(scaled_mm_linear(*operands), fp8_linear(*operands))
+    assert asked.count(status) == 1
 
 
 @pytest.mark.parametrize(
