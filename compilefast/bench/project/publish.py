@@ -28,7 +28,7 @@ from compilefast.bench.tolerances import MAX_PSNR_DB
 from compilefast.bench.variants import EAGER
 
 HEADLINE, TRANSFORMERS, REGIONS, LOSSY = "h100", "h100-transformers", "h100-regions", "cpu-lossy"
-RANKS, PROJECTION = "h100-ranks", "h100-projection"
+REGIONS_FLUX, RANKS, PROJECTION = "h100-regions-flux", "h100-ranks", "h100-projection"
 DECODER_FILE = "results/decoder/h100.json"
 NOISE_PAIR = ("fused", "fused-again")
 _INTRODUCTION = """# Results
@@ -250,6 +250,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Run], list[Table]]]] = {
     "h100-scales": ("Changing an adapter's scale", _changes),
     "h100-serving-transformers": ("Transformers under changing requests", serving_tables.target_tables),
     REGIONS: ("Offloading, hooks and caches", _with_targets),
+    REGIONS_FLUX: ("FLUX with offloading and caches", _with_targets),
     RANKS: ("Several ranks", ranks.result_tables),
     PROJECTION: ("A projection for several GPUs", ranks.projection_tables),
     "h100-cifar10": ("A trained model", _accuracy),
@@ -271,10 +272,11 @@ _BLOCKS: dict[str, tuple[Any, ...]] = {
         "h100-scales",
         "h100-serving-transformers",
         REGIONS,
+        REGIONS_FLUX,
         PROJECTION,
     ),
     "breakdown": (breakdown.report, HEADLINE, TRANSFORMERS),
-    "regions": (_with_targets, REGIONS),
+    "regions": (_with_targets, REGIONS, REGIONS_FLUX),
     "step-cache": (partial(_psnr, on_ranks=False), LOSSY),
     "stale": (partial(_psnr, on_ranks=True), LOSSY),
     "ranks": (ranks.result_tables, RANKS),

@@ -67,6 +67,7 @@ def projection_tables(run: Run) -> list[Table]:
     links = "; ".join(assumed)
     notes = [
         "This is a projection: no two GPUs worked together. Rank 0's share was timed alone, receiving zeros.",
+        "A step is the mean of those after the first, which also does the work that is done once an image.",
         f"Each exchange is added to it, with no overlap, at an assumed latency and bandwidth: {links}.",
         "It leaves out the broadcast of a call's inputs, the hosts' messages, and waiting for a slower rank.",
     ]
@@ -102,4 +103,6 @@ def _of_denoisers(row: Row) -> list[Exchanges]:
 
 
 def _step_ms(row: Row | None, status: str) -> float | None:
-    return geometric_mean(each.step_ms for each in row.samples) if row and row.status == status else None
+    return (
+        geometric_mean(each.later_step_ms for each in row.samples) if row and row.status == status else None
+    )
