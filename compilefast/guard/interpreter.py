@@ -2,6 +2,7 @@
 
 Up to Python 3.11, each dict carries a version. From 3.12 on, Dynamo keeps those versions, for the dicts
 that it was asked about, and draws them all from one counter. If that has stood still, so has every dict.
+Otherwise their own versions tell, as when a model's regions write to each other's at every step.
 """
 
 import ctypes
@@ -34,14 +35,19 @@ class DictWrites:
     def __init__(self, dicts: list[dict[Any, Any]]) -> None:
         self._dicts = dicts
         self._counter = _shared_counter()
-        if self._counter:
-            _versions(dicts)  # from now on, their writes count
+        self._reading: int | None = None
+        self._seen = _versions(dicts) if self._counter else []  # from now on, their writes count
+        self._stamp = object()
 
     def stamp(self) -> object:
         """Equal to an earlier one only if nothing was written in between."""
-        if self._counter:
-            return self._counter.read()
-        return object() if _SHARE_A_COUNTER else _versions(self._dicts)
+        if not self._counter:
+            return object() if _SHARE_A_COUNTER else _versions(self._dicts)
+        if (reading := self._counter.read()) != self._reading:
+            if (versions := _versions(self._dicts)) != self._seen:
+                self._seen, self._stamp = versions, object()
+            self._reading = reading
+        return self._stamp
 
 
 def _versions(dicts: list[dict[Any, Any]]) -> list[int]:

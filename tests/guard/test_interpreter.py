@@ -29,3 +29,14 @@ def test_both_give_one_verdict(name, monkeypatch):
 def test_an_unknown_interpreter_gets_the_plain_way(monkeypatch):
     monkeypatch.setattr("sys.version_info", (3, 99, 0))
     assert references._shortcuts.__wrapped__() is plain
+
+
+@pytest.mark.skipif(not interpreter.is_known(), reason="this interpreter has only the plain way")
+def test_a_write_to_another_watched_dict_does_not_move_the_stamp():
+    own, other = {"a": 1}, {"b": 1}
+    writes, others = interpreter.DictWrites([own]), interpreter.DictWrites([other])
+    before = writes.stamp(), others.stamp()
+    other["b"] = 2
+    assert writes.stamp() == before[0] and others.stamp() != before[1]
+    own["a"] = 2
+    assert writes.stamp() != before[0]
