@@ -187,11 +187,8 @@ class Regions:
     ) -> Any:
         if runs_in_eager():
             return forward(*args, **kwargs)
-        as_written, tally, branch = (
-            functools.partial(forward, *args, **kwargs),
-            visit.tally,
-            visit.occasion.branch,
-        )
+        as_written = functools.partial(forward, *args, **kwargs)
+        tally, branch = visit.tally, visit.occasion.branch
         if place.obstacle and place.obstacle[0]() is branch:
             tally.refused[place.path] = place.obstacle[1]
             return self._split(module, place, as_written, visit)

@@ -17,6 +17,7 @@ from compilefast.bench.variants import EAGER, FUSED, FUSED_CACHED, FUSED_FP8, FU
 
 PLAIN = "fused with no set-up"  # stands among a workload's rows for that row of the plain model
 _FEWEST_STEPS = 8
+_FIGURES = {"wall_ms": "wall clock", "step_ms": "it/s", "later_step_ms": "it/s after the first step"}
 
 Goal = tuple[Workload, Target[Rows]]  # it holds from that workload's steps up to the model's own
 
@@ -27,12 +28,8 @@ def _faster(
     def measure(rows: Rows) -> float | None:
         return getattr(summary.speedup(rows.get(variant), rows.get(peer), metric), "value", None)
 
-    figure = {"wall_ms": "wall clock", "step_ms": "it/s", "later_step_ms": "it/s after the first step"}[
-        metric
-    ]
-    return Target(
-        f"{variant} over {'stock' if peer == STOCK else peer}, {figure}", measure, limit, spec, True
-    )
+    name = f"{variant} over {'stock' if peer == STOCK else peer}, {_FIGURES[metric]}"
+    return Target(name, measure, limit, spec, at_least=True)
 
 
 def _of_fused(name: str, figure: Any, limit: float, spec: str) -> Target[Rows]:

@@ -10,12 +10,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from compilefast.ops import dispatch
 from compilefast.ops.attention.cross_attention import load_block, split_head, store_block
-from compilefast.ops.operands import as_aligned, as_rows, as_tma_operand, cdiv
+from compilefast.ops.attention.self_attention import self_attention_reference
+from compilefast.ops.operands import as_aligned, as_rows, cdiv
 from compilefast.ops.primitives import await_inputs
 from compilefast.ops.toolchain import jit, tl
 
@@ -131,10 +131,9 @@ def padded_attention(
 def padded_attention_reference(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, heads: int, scale: float
 ) -> Tensor:
-    q, k, v = (as_tma_operand(tensor).unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
     if mask.data_ptr() % 16:  # cuDNN would fault
         mask = as_aligned(mask)
-    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).flatten(2).contiguous()
+    return self_attention_reference(q, k, v, heads, scale, mask)
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, lengths: Tensor, heads: int) -> bool:

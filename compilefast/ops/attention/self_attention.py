@@ -117,10 +117,12 @@ def guided_self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: fl
     return _launch(q, k, v, heads, scale, _compare_halves(q, k, v) if has_halves else None)
 
 
-def self_attention_reference(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
+def self_attention_reference(
+    q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, mask: Tensor | None = None
+) -> Tensor:
     # cuDNN's attention can return NaN for rows that are not aligned.
     q, k, v = (as_tma_operand(tensor).unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(2).contiguous()
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).flatten(2).contiguous()
 
 
 def _compare_halves(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -186,11 +188,11 @@ def _by_heads(x: Tensor, heads: int, rows: int, channels: int) -> GluonDescripto
 
 def _launch(
     q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, differences: Tensor | None,
-    multiprocessors: int | None = None, tiles: Tiles | None = None,
+    multiprocessors: int | None = None,
 ) -> Tensor:  # fmt: skip
     images, queries, width = q.shape
     head_size = width // heads
-    tiles = tiles or TILES[head_size]
+    tiles = TILES[head_size]
     multiprocessors = multiprocessors or dispatch.card(q.device).multiprocessors
     pieces = choose_pieces(images * heads, queries, tiles.groups, multiprocessors)
     main = 128 if head_size == 128 else 64

@@ -81,10 +81,8 @@ def _with_residual(node: Node) -> tuple[Node, Node | None]:
 def _as_linear(node: Node, x: Node, weight: Node, bias: Node | None) -> bool:
     videos, outputs, *space = shape(node)
     pixels, inputs = videos * math.prod(space), shape(x)[1]
-    rows, matrix = (
-        reshaped(node, to_last(node, x), (pixels, inputs)),
-        reshaped(node, weight, (outputs, inputs)),
-    )
+    rows = reshaped(node, to_last(node, x), (pixels, inputs))
+    matrix = reshaped(node, weight, (outputs, inputs))
     product = emit(node, aten.linear.default, rows, matrix, bias, shape=(pixels, outputs))
     replace(node, to_first(node, reshaped(node, product, (videos, *space, outputs))))
     return True
