@@ -196,12 +196,13 @@ class Component:
             return FRUGAL
         is_split = isinstance(self._engine, SplitEngine)  # A split has to see every op.
         in_loop, is_offloaded = self._role.timestep is not None, moves is Moves.EACH_IMAGE
+        # A VAE's kernels outlast their launches, and a graph would hold its gigabytes for good. An
+        # offloaded model would capture one for each image, and its encoder would never replay it.
+        has_no_graphs = self._role.is_vae_half or (is_offloaded and not in_loop)
         return Terms(
             in_loop,
             derived_share=_DERIVED_SHARE_IF_OFFLOADED if is_offloaded else math.inf,
-            # A VAE's kernels outlast their launches, and a graph would hold its gigabytes for good. An
-            # offloaded encoder would never replay one.
-            graphs="never" if self._role.is_vae_half or (is_offloaded and not in_loop) else "always",
+            graphs="never" if has_no_graphs else "if short" if is_offloaded and not is_split else "always",
             step_cache=self._options.step_cache if self._role.is_unet else 1,
             shares_blocks=in_loop and not self._role.is_unet and not is_split,
         )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from compilefast.bench.models.catalog import MODELS
 from compilefast.bench.results import SERVING, Row, Workload
 from compilefast.bench.running.process import Worker
-from compilefast.bench.variants import Variant
+from compilefast.bench.variants import OFFLOADS, Variant
 
 if TYPE_CHECKING:
     from compilefast.bench.running.ledger import Ledger
@@ -77,6 +77,12 @@ class Job:
     @property
     def serves(self) -> bool:
         return self.workload.kind == SERVING
+
+    @property
+    def skips_offloading(self) -> bool:
+        """Offloading changes no value, and is slow. A checkpoint may need it, and a cap needs its peak."""
+        is_needed = self.workload.checkpoint or any(row.memory_limit for row in self.rows)
+        return self.role in REFERENCES and self.workload.setup in OFFLOADS and not is_needed
 
     @property
     def compiles_for_minutes(self) -> bool:

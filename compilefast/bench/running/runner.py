@@ -113,7 +113,8 @@ class Runner:
             settings = {"device": run.environment.device, "prompts": run.prompts, "requests": requests}
             job.worker.ask("load", workload=job.workload, variant=job.variant, **settings)
         elif job.next_command == "build":
-            job.worker.ask("build", memory_cap=admission.fp32_cap(job) or job.ledger.memory_cap(job))
+            cap = admission.fp32_cap(job) or job.ledger.memory_cap(job)
+            job.worker.ask("build", memory_cap=cap, skips_setup=job.skips_offloading)
         else:
             job.worker.ask(str(job.next_command))
 

@@ -23,8 +23,8 @@ class ServingSession(Session):
     _streamed = 1  # `start` makes the stream's first image
     _has_lora_rounds = False
 
-    def build(self, memory_cap: float | None = None) -> dict[str, Any]:
-        facts = super().build(memory_cap)
+    def build(self, memory_cap: float | None = None, skips_setup: bool = False) -> dict[str, Any]:
+        facts = super().build(memory_cap, skips_setup)
         self._loras = Loras(self.model, self.device, self.dtype)
         return facts
 

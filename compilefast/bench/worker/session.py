@@ -52,7 +52,9 @@ class Session:
     def dtype(self) -> torch.dtype:
         return getattr(torch, DTYPES[self.workload.dtype])
 
-    def build(self, memory_cap: float | None = None) -> dict[str, Any]:
+    def build(self, memory_cap: float | None = None, skips_setup: bool = False) -> dict[str, Any]:
+        if skips_setup:
+            self.workload = replace(self.workload, setup=None)
         ranks.take_place(self.variant, self.device, self._for_life)
         if memory_cap and self.device == "cuda":
             total = torch.cuda.get_device_properties().total_memory

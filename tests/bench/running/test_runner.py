@@ -255,3 +255,17 @@ def test_a_new_release_redoes_one_variant_and_the_headline_says_so(machine, benc
     assert note.startswith(
         "sd15: timed in separate rounds: eager at commit aaaaaaa; fused at commit bbbbbbb."
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "skipping"),
+    [
+        ("--setup model-offload", {"reference"}),
+        ("--setup model-offload --memory-limit 1.1", set()),
+        ("--setup fp8-casting", set()),
+    ],
+)
+def test_only_a_reference_does_without_offloading(machine, bench, flags, skipping):
+    assert bench("--quick", *flags.split())[0] == 0
+    builds = (each for each in machine.history if each.name == "build")
+    assert {each.log.split(".")[-2] for each in builds if each.arguments["skips_setup"]} == skipping
