@@ -29,19 +29,23 @@ from compilefast.ops.conv.conv_gemm import conv_gemm
 from compilefast.ops.conv.library_conv import Operands
 from compilefast.ops.fp8.quantize import quantize_rows
 from compilefast.ops.norm.normalize import e4m3_unit, normalize
+from compilefast.passes.fp8.direct_conv import restore_direct_convs
 from compilefast.passes.fp8.fp8_linear import require_fp8
+from compilefast.passes.fp8.matchers import suits_hopper
+
+LEAVES_WINOGRAD = True
 
 
 def quantize_convs(graph: Graph) -> int:
+    if LEAVES_WINOGRAD:
+        restore_direct_convs(graph, lambda operands: _follows_norm(operands) and suits_hopper(operands.x))
     matches = 0
     for node in calls_to(graph, conv_gemm):
         operands = Operands(*arguments(node))
+        if not _follows_norm(operands):
+            continue
         x, weight = operands.x, operands.weight
-        if not is_only_use(x, normalize) or stage(x) is not Stage.STEP or shape(x)[-1] % fp8.ALIGNMENT:
-            continue
         gain, intercept, groups = arguments(x)[4:7]
-        if not is_static(weight, gain, intercept) or x in operands[1:]:
-            continue
         require_fp8(spec(x))
         if not _gains(operands):
             continue
@@ -63,10 +67,18 @@ def quantize_convs(graph: Graph) -> int:
     return matches
 
 
+def _follows_norm(operands: Operands) -> bool:
+    """Whether a GroupNorm writes the input for this use alone, and all weights hold still."""
+    x = operands.x
+    if not is_only_use(x, normalize) or stage(x) is not Stage.STEP or shape(x)[-1] % fp8.ALIGNMENT:
+        return False
+    return is_static(operands.weight, *arguments(x)[4:6]) and x not in operands[1:]
+
+
 def _gains(operands: Operands) -> bool:
     """Only our kernels take e4m3, and the plain one is no match for the libraries on a small map."""
-    card = dispatch.card(spec(operands.x).device)
-    if card.has_warpgroup_mma or not card.is_nvidia:
+    if suits_hopper(operands.x):
         return True
+    card = dispatch.card(spec(operands.x).device)
     parts = [shape(part)[-1] for part in (operands.head, operands.tail) if part]
     return plain_conv.pays(card, shape(operands.x)[:3], shape(operands.weight), parts, is_fp8=True)

@@ -15,11 +15,19 @@ from compilefast.graph.nodes import (
     permutation,
     same_dtype,
     shape,
+    spec,
     stage,
 )
+from compilefast.ops import dispatch
 from compilefast.ops.attention.cross_attention import projected_cross_attention
 from compilefast.ops.library import linear_into
 from compilefast.ops.linear.linear_geglu import linear_geglu
+
+
+def suits_hopper(x: Node) -> bool:
+    """Whether a rewrite that only Hopper's kernels repay may take `x`. Off a GPU, the references run."""
+    card = dispatch.card(spec(x).device)
+    return card.has_warpgroup_mma or not card.is_nvidia
 
 
 def weight_and_bias(layer: Node) -> tuple[Node, Node | None]:
