@@ -114,7 +114,7 @@ def guided_self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: fl
     if k.shape != q.shape or not _fits(q, k, v, heads, scale):
         return self_attention(q, k, v, heads, scale)
     has_halves = len(q) % 2 == 0 or dispatch.is_precompiling()
-    return _launch(q, k, v, heads, scale, _compare_halves(q, k, v) if has_halves else None)
+    return _launch(q, k, v, heads, scale, compare_halves(q, k, v) if has_halves else None)
 
 
 def self_attention_reference(
@@ -125,7 +125,7 @@ def self_attention_reference(
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2).flatten(2).contiguous()
 
 
-def _compare_halves(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def compare_halves(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """A vector that is all zeros if, and only if, the halves of each have the same bits."""
     images, tokens, width = q.shape
     rows, row_vectors = images // 2 * tokens, width // 8
@@ -180,9 +180,9 @@ def _scaling(scale: float) -> tuple[float, float, float]:
     return factor, 2**28 / factor, 2.0 ** math.ceil(math.log2(factor))
 
 
-def _by_heads(x: Tensor, heads: int, rows: int, channels: int) -> GluonDescriptor:
+def by_heads(x: Tensor, heads: int, rows: int, channels: int) -> GluonDescriptor:
     x = x.unflatten(-1, (heads, -1)).transpose(1, 2)
-    layout = gl.NVMMASharedLayout(min(2 * channels, 128), 16, 4)
+    layout = gl.NVMMASharedLayout(min(x.element_size() * channels, 128), 8 * x.element_size(), 4)
     return GluonDescriptor(x, list(x.shape), list(x.stride()), [1, 1, rows, channels], layout)
 
 
@@ -201,8 +201,8 @@ def _launch(
     blocks = (q, BLOCK_QUERIES), (k, tiles.keys), (v, tiles.keys), (y, BLOCK_QUERIES)
     dispatch.launch(
         self_attention_kernel, (min(pieces, multiprocessors),), q.device,
-        *(_by_heads(x, heads, rows, main) for x, rows in blocks),
-        *(_by_heads(x, heads, rows, 16) if head_size > main else None for x, rows in blocks),
+        *(by_heads(x, heads, rows, main) for x, rows in blocks),
+        *(by_heads(x, heads, rows, 16) if head_size > main else None for x, rows in blocks),
         y.view(torch.float32) if differences is None else differences, int(differences is not None),
         images, heads, k.shape[1], pieces,
         choose_pieces(images // 2 * heads, queries, tiles.groups, multiprocessors), *_scaling(scale), queries,

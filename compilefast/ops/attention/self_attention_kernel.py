@@ -33,7 +33,7 @@ def _product_layout(columns: int) -> object:
 
 
 @gluon_jit
-def _locate(piece: tl.tensor, cuts: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def locate(piece: tl.tensor, cuts: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The image, the head, the first block of queries and the number of blocks.
 
     Every head is cut into `each` pieces, and the first `extra` heads into one more. A piece has `size`
@@ -56,13 +56,13 @@ def _locate(piece: tl.tensor, cuts: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.
 
 
 @gluon_jit
-def _matrix(slots: tl.tensor, count: tl.tensor) -> tl.tensor:
+def matrix(slots: tl.tensor, count: tl.tensor) -> tl.tensor:
     return slots.index(count % slots.shape[0]).reshape([slots.shape[3], slots.shape[4]])
 
 
 @gluon_jit
-def _columns(matrix: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    return matrix.slice(0, COLUMNS, 1) if matrix.shape[1] > COLUMNS else matrix
+def _columns(block: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return block.slice(0, COLUMNS, 1) if block.shape[1] > COLUMNS else block
 
 
 @gluon_jit
@@ -87,7 +87,7 @@ def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple, GROUPS: tl.const
     ROW_BYTES: tl.constexpr = 2 * (k_slots[0].shape[4] + (k_slots[1].shape[4] if len(k) > 1 else 0))
     done, count = 0, 0
     for piece in range(gl.program_id(0), pieces, gl.num_programs(0)):
-        image, head, first, _ = _locate(piece, cuts)
+        image, head, first, _ = locate(piece, cuts)
         q_slot, q_landed = claim(q_ring, done, GROUPS * BLOCK_M * ROW_BYTES)
         for group in gl.static_range(GROUPS):
             _load(q, q_slots, (image, head, (first + group) * BLOCK_M), q_slot * GROUPS + group, q_landed)
@@ -112,15 +112,15 @@ def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple, GROUPS: tl.const
 def _queries(slots: tl.tuple, count: tl.tensor, BLOCK_N: tl.constexpr, HELD: tl.constexpr) -> tl.tuple:
     q: tl.tuple = ()
     for part in gl.static_range(len(slots)):
-        matrix = _matrix(slots[part], count)
-        q += (matrix.load(gl.DotOperandLayout(0, _product_layout(BLOCK_N), 2)) if HELD else matrix,)
+        block = matrix(slots[part], count)
+        q += (block.load(gl.DotOperandLayout(0, _product_layout(BLOCK_N), 2)) if HELD else block,)
     return q
 
 
 @gluon_jit
 def _start_scores(q: tl.tuple, k_slots: tl.tuple, count: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
     """A narrow head's last 16 channels are all padding, and are left out."""
-    k = _matrix(k_slots[0], count)
+    k = matrix(k_slots[0], count)
     scores = _zeros(q[0].shape[0], k.shape[0])
     if HEAD <= 48:
         k_main, k_rest = k.slice(0, 32, 1).permute([1, 0]), k.slice(32, 16, 1).permute([1, 0])
@@ -129,7 +129,7 @@ def _start_scores(q: tl.tuple, k_slots: tl.tuple, count: tl.tensor, HEAD: tl.con
     else:
         started = hopper.warpgroup_mma(q[0], k.permute([1, 0]), scores, use_acc=False, is_async=True)
     if len(q) > 1:
-        k_rest = _matrix(k_slots[1], count).permute([1, 0])
+        k_rest = matrix(k_slots[1], count).permute([1, 0])
         started = hopper.warpgroup_mma(q[1], k_rest, started, use_acc=True, is_async=True)
     return started
 
@@ -141,7 +141,7 @@ def _start_mixing(odds: tl.tensor, shared: tl.tuple, count: tl.tensor, mixed: tl
         await_slot(rings[1], count, True)
     started: tl.tuple = ()
     for part in gl.static_range(len(mixed)):
-        v = _columns(_matrix(v_slots[part], count), mixed[part].shape[1])
+        v = _columns(matrix(v_slots[part], count), mixed[part].shape[1])
         started += (hopper.warpgroup_mma(odds, v, mixed[part], use_acc=True, is_async=True),)
     return started
 
@@ -164,10 +164,10 @@ def _scaled(mixed: tl.tuple, factors: tl.tensor) -> tl.tuple:
 
 
 @gluon_jit
-def _masked(scores: tl.tensor, keys: tl.tensor) -> tl.tensor:
+def masked(scores: tl.tensor, keys: tl.tensor) -> tl.tensor:
     BLOCK_N: tl.constexpr = scores.shape[1]
     if keys < BLOCK_N:
-        key = gl.arange(0, BLOCK_N, gl.SliceLayout(0, _product_layout(BLOCK_N)))
+        key = gl.arange(0, BLOCK_N, gl.SliceLayout(0, scores.type.layout))
         # Only bits 1 and 2 depend on the lane. The rest are constants, which take no registers.
         scores = gl.where(((key & ~6) < keys - (key & 6))[None, :], scores, -float("inf"))
     return scores
@@ -208,7 +208,7 @@ def _attend_block(
     scores = hopper.warpgroup_mma_wait(0, deps=(_start_scores(q, k_slots, count, HEAD),))
     if len(rings) > 1:
         release(rings[0], count)
-    scores = _masked(scores, keys)
+    scores = masked(scores, keys)
     top = gl.max(scores, 1)
     rate = _rate(top, scaling)
     peak = top * rate
@@ -227,7 +227,7 @@ def _attend_block(
         scores = hopper.warpgroup_mma_wait(len(mixing), deps=(scoring,))
         if len(rings) > 1:
             release(rings[0], count + 1)
-        scores = _masked(scores, keys - key)
+        scores = masked(scores, keys - key)
         top = gl.maximum(top, gl.max(scores, 1))
         rate = _rate(top, scaling)
         # The maximum keeps the product out of a multiply-add below, where it would go unrounded.
@@ -271,7 +271,7 @@ def _store(results: tl.tuple, block: tl.tuple, corner: tl.tuple, GROUP: tl.const
     hopper.tma.store_wait(0)
     sync_warps()
     for part in gl.static_range(len(y)):
-        _columns(_matrix(y_slots[part], GROUP), block[part].shape[1]).store(rounded[part])
+        _columns(matrix(y_slots[part], GROUP), block[part].shape[1]).store(rounded[part])
     hopper.fence_async_shared()
     sync_warps()
     for part in gl.static_range(len(y)):
@@ -296,7 +296,7 @@ def _attend(
         pass_turn(GROUP, GROUPS)
     done = 0
     for piece in range(gl.program_id(0), pieces, gl.num_programs(0)):
-        image, head, first, blocks = _locate(piece, cuts)
+        image, head, first, blocks = locate(piece, cuts)
         await_slot(q_ring, done, True)
         q = _queries(q_slots, done * GROUPS + GROUP, BLOCK_N, HELD)
         if HELD:
@@ -314,11 +314,29 @@ def _attend(
 
 
 @gluon_jit
+def new_slots(x: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
+    return gl.allocate_shared_memory(x.dtype, [SLOTS, 1, 1, x.block_shape[2], x.block_shape[3]], x.layout)
+
+
+@gluon_jit
 def _slots(parts: tl.tuple, SLOTS: tl.constexpr) -> tl.tuple:
-    return [
-        gl.allocate_shared_memory(x.dtype, [SLOTS, 1, 1, x.block_shape[2], x.block_shape[3]], x.layout)
-        for x in parts
-    ]
+    return [new_slots(x, SLOTS) for x in parts]
+
+
+@gluon_jit
+def share_out(
+    differences: tl.tensor, compared: tl.tensor, images: tl.tensor, heads: tl.tensor, blocks: tl.tensor,
+    pieces: tl.tensor, pieces_of_half: tl.tensor, VERDICTS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """How many images lie between equal halves, or else 0; the pieces to compute; the cuts for `locate`."""
+    twin = 0
+    if compared != 0:
+        verdict = gl.arange(0, VERDICTS, gl.BlockedLayout([VERDICTS // 32], [32], [4], [0]))
+        if gl.max(gl.load(differences + verdict), 0) == 0:
+            twin, pieces = images // 2, pieces_of_half
+    all_heads = (images - twin) * heads
+    each = pieces // all_heads
+    return twin, pieces, (heads, all_heads, blocks, each, pieces - each * all_heads, gl.cdiv(blocks, each))
 
 
 @gluon_jit
@@ -342,14 +360,11 @@ def self_attention_kernel(
     hopper.fence_async_shared()
     await_inputs(PDL)
 
-    twin = 0
-    if compared != 0:
-        verdict = gl.arange(0, VERDICTS, gl.BlockedLayout([VERDICTS // 32], [32], [4], [0]))
-        if gl.max(gl.load(differences + verdict), 0) == 0:
-            twin, pieces = images // 2, pieces_of_half
-    all_heads, blocks = (images - twin) * heads, gl.cdiv(queries, q.block_shape[2])
-    each = pieces // all_heads
-    work = keys, pieces, (heads, all_heads, blocks, each, pieces - each * all_heads, gl.cdiv(blocks, each))
+    blocks = gl.cdiv(queries, q.block_shape[2])
+    twin, pieces, cuts = share_out(
+        differences, compared, images, heads, blocks, pieces, pieces_of_half, VERDICTS
+    )
+    work = keys, pieces, cuts
     results, scaling = (ys, y_slots, twin), (scale_log2, limit, power_of_2)
     # The first partition gets the registers that are left. Attending there, ptxas would spill.
     gl.warp_specialize(

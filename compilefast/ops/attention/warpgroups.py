@@ -6,14 +6,17 @@ from compilefast.ops.toolchain import INTERPRETED, gl, gluon_jit, hopper, sync_w
 
 
 @gluon_jit
+def new_barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon_jit
 def new_ring(SLOTS: tl.constexpr, READERS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A slot's `full` barrier says that its bytes have landed, and `empty` that all have read them."""
-    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], hopper.mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], hopper.mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        hopper.mbarrier.init(full.index(slot), count=1)
-        hopper.mbarrier.init(empty.index(slot), count=READERS)
-    return full, empty
+    return new_barriers(SLOTS, 1), new_barriers(SLOTS, READERS)
 
 
 @gluon_jit

@@ -8,6 +8,7 @@ Gluon has no structures, so arguments travel in tuples, which `matmul_kernel` sp
 
 from __future__ import annotations
 
+from compilefast.ops.attention.warpgroups import new_barriers, new_ring
 from compilefast.ops.fp8.matmul_epilogue import finish_gated, finish_linear, load_columns, row_range
 from compilefast.ops.fp8.matmul_loops import multiply, multiply_groups, tile_origin
 from compilefast.ops.primitives import await_inputs
@@ -125,14 +126,6 @@ def _slots(descriptor: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @gluon_jit
-def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr) -> tl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], hopper.mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        hopper.mbarrier.init(barriers.index(index), count=ARRIVALS)
-    return barriers
-
-
-@gluon_jit
 def matmul_kernel(
     x: tl.tensor, weight: tl.tensor, weight_rest: tl.tensor, y: tl.tensor, y_rest: tl.tensor,
     x_scales: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y_scales: tl.tensor,
@@ -146,13 +139,13 @@ def matmul_kernel(
     if PLAN.rest:
         rest_slots, staged_rest = _slots(weight_rest, PLAN.stages), _slots(y_rest, 2)
     x_slots = _slots(x, 2 * PLAN.stages)
-    full, empty = _barriers(PLAN.stages, 1), _barriers(PLAN.stages, 2)
+    full, empty = new_ring(PLAN.stages, 2)
     ring = x_slots, weight_slots, rest_slots, full, empty
     # No barrier may be set up and go unused. Triton would give its memory to other data, and the GPU
     # writes its own copy of a barrier back there whenever it switches to another process.
     stream_landed = full
     if not PLAN.gated:
-        stream_landed = _barriers(2, 1)
+        stream_landed = new_barriers(2, 1)
     staging = staged, staged_rest, stream_landed
     hopper.fence_async_shared()
     grid = gl.cdiv(rows, PLAN.tile_rows), gl.cdiv(width, PLAN.tile_columns)

@@ -146,7 +146,7 @@ def test_pieces_cover_each_block_once_and_come_largest_first(multiprocessors, gr
                 pieces = self_attention.choose_pieces(heads, blocks * 64, groups, multiprocessors)
                 each, extra = divmod(pieces, heads)
                 cuts = heads, heads, blocks, each, extra, -(-blocks // each)
-                found = [self_attention_kernel._locate.fn(piece, cuts)[1:] for piece in range(pieces)]
+                found = [self_attention_kernel.locate.fn(piece, cuts)[1:] for piece in range(pieces)]
                 covered = sorted((head, first + i) for head, first, size in found for i in range(size))
                 assert covered == [(head, block) for head in range(heads) for block in range(blocks)]
                 full = [size == groups for *_, size in found]
@@ -178,7 +178,7 @@ def test_a_replay_compares_the_halves_again():
 @pytest.mark.gpu
 def test_equal_halves_are_found_and_only_one_is_computed():
     q, k, v, *rest = attention_cases.guided_attention_call(Draw("cuda", torch.float16), 2, 700, 8, 40).args
-    differences = self_attention._compare_halves(q, k, v)
+    differences = self_attention.compare_halves(q, k, v)
     assert not differences.any()
     expected = self_attention.self_attention(q, k, v, *rest)
     v[1] = torch.nan
