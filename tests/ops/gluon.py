@@ -121,6 +121,7 @@ class _Language:
     allocate_shared_memory = staticmethod(lambda dtype, shape, layout: Shared(dtype, shape))
     arange = staticmethod(lambda start, end, layout: tl.arange(start, end))
     zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
+    full = staticmethod(lambda shape, value, dtype, layout: tl.full(shape, value, dtype))
     convert_layout = staticmethod(lambda value, layout: value)
 
     def __getattr__(self, name):

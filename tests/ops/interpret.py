@@ -15,7 +15,7 @@ import torch
 from compilefast.ops import trials
 from compilefast.ops.attention import self_attention
 from compilefast.ops.conv import plain_conv
-from compilefast.ops.fp8 import E4M3, fp8_linear
+from compilefast.ops.fp8 import E4M3, attention, fp8_linear
 from compilefast.ops.linear import plain_geglu
 from tests.ops.cases import RANDOM_CASES, Draw, check_kernel
 from tests.ops.catalog import ODD_CASES
@@ -29,6 +29,8 @@ def runs():
         "trial-attention-128": partial(run_trial, self_attention.trial, 128),
         "trial-fp8-grouped": partial(run_trial, fp8_linear.trial, False, True),
         "trial-fp8-gated": partial(run_trial, fp8_linear.trial, True, False),
+        "trial-fp8-to-e4m3": partial(run_trial, fp8_linear.e4m3_trial, dtype=E4M3),
+        "trial-fp8-attention": partial(run_trial, attention.trial, dtype=E4M3),
         "trial-plain-fp8-grouped": partial(run_trial, fp8_linear.plain_trial, False, True),
         "trial-plain-fp8-gated": partial(run_trial, fp8_linear.plain_trial, True, False),
         "trial-plain-geglu": partial(run_trial, plain_geglu.trial),
@@ -52,9 +54,9 @@ def run_case(case, dtype, sliced):
     check_kernel(call)
 
 
-def run_trial(trial, *variant):
+def run_trial(trial, *variant, dtype=torch.float16):
     """With room to spare, since a GPU's FP8 products keep fewer bits than the interpreter's."""
-    outcomes = list(trial(torch.device("cpu"), torch.float16, *variant))
+    outcomes = list(trial(torch.device("cpu"), dtype, *variant))
     failure = trials.why_wrong(each._replace(tolerance=each.tolerance / 1.6) for each in outcomes)
     assert outcomes and failure is None, failure
 

@@ -17,11 +17,12 @@ from compilefast.ops.dispatch import GluonKernel, PlainKernel
 from compilefast.ops.fp8 import fp8_linear_kernel, matmul
 from compilefast.ops.fp8.fp8_linear_kernel import GROUP
 from compilefast.ops.fp8.matmul import Tiles
-from compilefast.ops.fp8.quantize import quantize_rows_reference
+from compilefast.ops.fp8.quantize import quantize_rows_reference, saturated
 from compilefast.ops.linear.geglu import geglu_reference
 from compilefast.ops.operands import MAX_TMA_ROWS, cdiv
 
 TILES = (Tiles(128, 32, stages=5, cost=10.2), Tiles(64, 16, stages=7, cost=6.5))
+E4M3_TILES = TILES[:1]  # In e4m3, 16 columns are too narrow for a swizzled store.
 GEGLU_TILES = (Tiles(2 * GROUP, 0, stages=4),)
 
 
@@ -48,6 +49,18 @@ def fp8_linear_into(
         return (stream + _product(x, x_scales, weight, weight_scales, None)).to(stream.dtype).contiguous()
     _launch(x, x_scales, weight, weight_scales, None, stream, stream.dtype, accumulates=True)
     return stream
+
+
+def fp8_linear_to_e4m3(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
+    """For scales that bring the result within e4m3's range. Where rounding takes it beyond, it saturates."""
+    operands = x, x_scales, weight, weight_scales, None
+    if not _fits(x, x_scales, x.new_empty(len(weight), dtype=torch.float16)):
+        return saturated(_product(*operands))
+    if not trials.admits(GluonKernel.FP8_MATMUL, x.device, e4m3_trial, fp8.E4M3):
+        return saturated(fp8_linear(*operands, torch.float16))
+    y, multiprocessors = x.new_empty((*x.shape[:-1], len(weight))), dispatch.card(x.device).multiprocessors
+    matmul.launch(E4M3_TILES, *operands, y, None, False, torch.float16, multiprocessors)
+    return y
 
 
 def fp8_linear_geglu(
@@ -110,6 +123,17 @@ def trial(device: torch.device, dtype: torch.dtype, gated: bool, grouped: bool) 
     launch = partial(matmul.launch, dtype=dtype, multiprocessors=trials.MULTIPROCESSORS)
     launchers = [partial(launch, [tiles]) for tiles in (GEGLU_TILES if gated else TILES)]
     return _outcomes(launchers, device, dtype, gated, grouped)
+
+
+def e4m3_trial(device: torch.device, dtype: torch.dtype) -> Iterator[trials.Outcome]:
+    x, weight, scales = trials.random_operands((136, 1040), (176, 1040), (176,))
+    operands = x.to(dtype), scales[:136].sigmoid(), weight.to(dtype), scales.sigmoid()
+    x, x_scales, weight, scales = (tensor.to(device) for tensor in operands)
+    y = x.new_zeros((len(x), len(weight)))
+    matmul.launch(
+        E4M3_TILES, x, x_scales, weight, scales, None, y, None, False, torch.float16, trials.MULTIPROCESSORS
+    )
+    yield trials.Outcome(y.float(), _product(*operands, None).double(), tolerance=0.1)
 
 
 def plain_trial(

@@ -45,7 +45,7 @@ def launch(
     """Write the product to y, or add it, in the tiles that finish soonest. `y_scales` asks for GEGLU."""
     width, depth = y.shape[-1], x.shape[-1]
     rows, gated = y.numel() // width, y_scales is not None
-    unread = x.new_empty(8, dtype=dtype) if gated else y
+    unread = x.new_empty(8, dtype=dtype) if y.dtype != dtype else y
     arguments = (
         x_scales.contiguous(), weight_scales.contiguous(), as_dense(bias, unread),
         as_dense(y_scales, weight_scales), rows, width, depth // 8, *flags(bias is not None, accumulates),

@@ -74,7 +74,7 @@ def finish_linear(
     tile = _affine(product, scale, columns)
     if accumulates != 0:
         tile += staged.load(accumulator_layout(product.shape[1])).to(gl.float32)
-    _store(y, row, column, staged, tile.to(y.dtype))
+    _store(y, row, column, staged, to_e4m3(tile) if y.dtype == gl.float8e4nv else tile.to(y.dtype))
 
 
 @gluon_jit

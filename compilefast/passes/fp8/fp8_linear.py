@@ -1,8 +1,8 @@
 """A UNet's transformer blocks' linear layers, with weights and inputs in e4m3.
 
-Whatever writes a layer's input also quantises it: the LayerNorm, GEGLU or cross-attention. The stream
-between the layers, attention itself, and the layers around the blocks stay in the model's own dtype. So
-does self-attention's output layer, where a kernel to quantise the input costs all that the GEMM saves.
+Whatever writes a layer's input also quantises it: the LayerNorm, GEGLU or attention. The stream between the
+layers and the layers around the blocks stay in the model's own dtype. So does a self-attention that has no
+FP8 kernel, with its output layer, where a kernel to quantise the input costs all that the GEMM saves.
 """
 
 from typing import Any
@@ -15,6 +15,7 @@ from compilefast.graph.nodes import (
     Spec,
     Stage,
     arguments,
+    aten,
     calls_to,
     emit,
     emit_outputs,
@@ -37,7 +38,10 @@ from compilefast.ops.library import in_e4m3_range, linear_into
 from compilefast.ops.linear.linear_geglu import linear_geglu
 from compilefast.ops.norm.layer_norm import fp8_layer_norm, layer_norm
 from compilefast.ops.operands import cdiv
+from compilefast.passes.fp8.attention import attention_after, emit_attention
 from compilefast.passes.fp8.matchers import next_layer, projection_of, weight_and_bias
+
+QUANTIZES_ATTENTION = True
 
 
 def quantize_linears(graph: Graph) -> int:
@@ -51,6 +55,8 @@ def quantize_linears(graph: Graph) -> int:
             matches += _feed_forward(norm, projection)
         elif is_call(projection, projected_cross_attention):
             matches += _cross_attention(norm, projection)
+        elif QUANTIZES_ATTENTION and (attention := attention_after(norm, projection)):
+            matches += _self_attention(norm, projection, attention)
         else:
             replace(projection, emit(projection, fp8_linear, *_operands(norm, projection)))
             matches += 1
@@ -71,9 +77,9 @@ def quantized_specs(rows: Spec, *groups: int) -> tuple[Spec, Spec]:
     )
 
 
-def _quantized_weight(layer: Node) -> list[Node]:
+def _quantized_weight(layer: Node, *units: Node) -> list[Node]:
     weight, _ = weight_and_bias(layer)
-    return emit_outputs(layer, quantized_specs(spec(weight)), quantize_rows, weight)
+    return emit_outputs(layer, quantized_specs(spec(weight)), quantize_rows, weight, *units)
 
 
 def _operands(norm: Node, projection: Node) -> list[Any]:
@@ -81,10 +87,11 @@ def _operands(norm: Node, projection: Node) -> list[Any]:
     return [*normed, *_quantized_weight(projection), weight_and_bias(projection)[1], spec(norm).dtype]
 
 
-def _lower_output_layer(layer: Node, values: Node, scales: Node) -> None:
+def _lower_output_layer(layer: Node, values: Node, scales: Node, *units: Node) -> None:
+    """`units`, if given, are those of the values' channels."""
     rows, rank = shape(layer)[:-1], len(shape(values)) - 1
     x = [reshaped(layer, part, (*rows, *shape(part)[rank:])) for part in (values, scales)]
-    operands = *x, *_quantized_weight(layer), arguments(layer)[2]  # the last is a stream or a bias
+    operands = *x, *_quantized_weight(layer, *units), arguments(layer)[2]  # the last is a stream or a bias
     if is_call(layer, linear_into):
         replace(layer, emit(layer, fp8_linear_into, *operands))
     else:
@@ -96,6 +103,17 @@ def _feed_forward(norm: Node, geglu: Node) -> int:
         return 0
     specs = quantized_specs(spec(geglu), cdiv(shape(geglu)[-1], GROUP))
     _lower_output_layer(layer, *emit_outputs(geglu, specs, fp8_linear_geglu, *_operands(norm, geglu)))
+    return 2
+
+
+def _self_attention(norm: Node, projection: Node, attention: Node) -> int:
+    layer = next_layer(attention)
+    assert layer
+    values, units = emit_attention(norm, projection, attention, _operands(norm, projection)[:4])
+    _, rows = quantized_specs(spec(attention))
+    ones = emit(attention, aten.ones.default, list(rows.shape), dtype=rows.dtype, device=rows.device)
+    ones.meta["spec"] = rows
+    _lower_output_layer(layer, values, ones, units)
     return 2
 
 

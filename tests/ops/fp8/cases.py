@@ -4,7 +4,9 @@ import torch
 
 from compilefast.ops import dispatch
 from compilefast.ops.attention.cross_attention import fp8_cross_attention
-from compilefast.ops.fp8.fp8_linear import fp8_linear, fp8_linear_geglu, fp8_linear_into
+from compilefast.ops.fp8.attention import HEAD_SIZE, fp8_self_attention
+from compilefast.ops.fp8.attention_units import attention_units
+from compilefast.ops.fp8.fp8_linear import fp8_linear, fp8_linear_geglu, fp8_linear_into, fp8_linear_to_e4m3
 from compilefast.ops.fp8.quantize import quantize_rows
 from compilefast.ops.fp8.quantize_activated import quantize_activated
 from compilefast.ops.library import in_e4m3_range
@@ -75,6 +77,28 @@ def fp8_attention_call(draw, queries, heads, head_size):
     return Call(op, args, formula, "matmul")
 
 
+def fp8_self_attention_call(draw, shape, heads=None, scale=0.125, is_guided=False):
+    """From the norm to the last layer. With guidance, the batch's halves are equal."""
+
+    def op(x, gain, offset, packed, last):
+        weight, weight_scales = quantize_rows(packed)
+        weight_scales, scales, units = attention_units(packed, weight_scales, gain, offset, scale)
+        qkv = fp8_linear_to_e4m3(*fp8_layer_norm(x, gain, offset, EPS), weight, weight_scales)
+        values = fp8_self_attention(*qkv.chunk(3, -1), scales, is_guided)
+        ones = scales.new_ones(x.shape[:-1])
+        return fp8_linear(values, ones, *quantize_rows(last, units), None, x.dtype)
+
+    def formula(x, gain, offset, packed, last):
+        qkv = _normed_product(x, gain, offset, None, packed, None)
+        return _attention(*qkv.chunk(3, -1), width // HEAD_SIZE, scale) @ last.T
+
+    depth = shape[-1]
+    width = heads * HEAD_SIZE if heads else depth
+    x = draw(shape[0] // 2, *shape[1:]).repeat(2, 1, 1) if is_guided else draw(*shape)
+    weights = draw(3 * width, depth, std=depth**-0.5), draw(depth, width, std=width**-0.5)
+    return Call(op, (x, draw(depth), draw(depth, std=0.1), *weights), formula, "matmul")
+
+
 def fp8_portable_call(draw, shape, width):
     """The kernel for cards other than Hopper."""
     call = fp8_feed_forward_call(draw, shape, width)
@@ -137,6 +161,7 @@ ODD_CASES = by_name(
         (fp8_feed_forward_call, (70, 48), {"width": 144}),
         (fp8_portable_call, (70, 48), {"width": 144}),
         (fp8_attention_call, 21, {"heads": 2, "head_size": 40}),
+        (fp8_self_attention_call, (1, 140, 48), {"heads": 1}),
         (fp8_residual_norm_call, (2, 5, 144), {"form": "all"}),
         (fp8_modulated_norm_call, (2, 3, 3072), {"form": "flux", "outliers": True}),
         (fp8_activated_call, (2, 4, 1104), {"activation": "gelu_tanh", "head": 528}),
@@ -155,6 +180,11 @@ def model_cases(side):
         table.append((fp8_feed_forward_call, shape, {}))
         table.append((fp8_projection_call, shape, {"width": 3 * width}))
         table.append((fp8_attention_call, tokens, {"heads": heads, "head_size": width // heads}))
+    table += [
+        (fp8_self_attention_call, (2, (side // 2) ** 2, 640), {"is_guided": True}),
+        (fp8_self_attention_call, (3, (side // 4) ** 2, 1280), {"scale": 0.5}),
+        (fp8_self_attention_call, (2, 77, 320), {}),
+    ]
     tokens = (side // 2) ** 2
     for form, width in [("flux", 3072), ("pixart", 1152), ("wan", 1536), ("z-image", 3840)]:
         options = {"form": form, "outliers": True}
