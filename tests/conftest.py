@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from compilefast.ops.compilers import pool
 from tests.runtime import pretend_graphs
 
 
@@ -15,6 +16,7 @@ def pytest_addoption(parser):
 def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+        pool.MOST_HELPERS = 0  # the other workers have the cores
 
 
 def pytest_collection_finish():

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from compilefast.errors import is_ours
+from compilefast.ops.compilers.sources import settle_key
 from compilefast.ops.primitives import await_inputs
 from compilefast.ops.toolchain import GLUON_FAILURE, IMPORT_FAILURE, INTERPRETED, jit, tl
 
@@ -24,6 +25,8 @@ _DTYPES = (torch.float16, torch.float32) if INTERPRETED else (torch.float16, tor
 _references_only = ContextVar("references_only", default=False)
 _allows_hopper = ContextVar("allows_hopper", default=True)
 _diversion: ContextVar[Callable[..., None] | None] = ContextVar("diversion", default=None)
+_wants_every_variant = ContextVar("wants_every_variant", default=False)
+_behind_meta: ContextVar[torch.device | None] = ContextVar("behind_meta", default=None)
 
 
 class Card(NamedTuple):
@@ -95,6 +98,7 @@ _probed: dict[torch.device, str | None] = {}
 
 
 def card(device: torch.device) -> Card:
+    device = _real(device)
     if device.type == "cuda" and not torch.version.hip:
         found = _nvidia_card(_with_index(device))
     else:
@@ -106,6 +110,10 @@ def card(device: torch.device) -> Card:
 def _nvidia_card(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
     return Card((properties.major, properties.minor), properties.multi_processor_count)
+
+
+def _real(device: torch.device) -> torch.device:
+    return (device.type == "meta" and _behind_meta.get()) or device
 
 
 def _with_index(device: torch.device) -> torch.device:
@@ -139,22 +147,39 @@ def allows_hopper_kernels() -> bool:
 
 
 @contextlib.contextmanager
-def launches_diverted(receiver: Callable[..., None]) -> Iterator[None]:
-    """Hand each GPU launch to `receiver(kernel, device, args, options)` in place of running it."""
-    token = _diversion.set(receiver)
+def meta_standing_for(device: torch.device) -> Iterator[None]:
+    """Have passes and ops choose for meta tensors as for those of `device`, in this thread or task."""
+    token = _behind_meta.set(device)
     try:
         yield
     finally:
-        _diversion.reset(token)
+        _behind_meta.reset(token)
+
+
+@contextlib.contextmanager
+def launches_diverted(receiver: Callable[..., None], every_variant: bool = True) -> Iterator[None]:
+    """Hand each GPU launch to `receiver(kernel, device, args, options)` in place of running it."""
+    tokens = _diversion.set(receiver), _wants_every_variant.set(every_variant)
+    try:
+        yield
+    finally:
+        _diversion.reset(tokens[0])
+        _wants_every_variant.reset(tokens[1])
+
+
+def is_diverted() -> bool:
+    return _diversion.get() is not None
 
 
 def is_precompiling() -> bool:
-    """Whether launches are diverted. An op whose kernel depends on the size then asks for every variant."""
-    return _diversion.get() is not None
+    """Whether an op whose kernel depends on the size is to ask for every variant. Launches are diverted."""
+    return _wants_every_variant.get()
 
 
 def why_no_kernels(device: torch.device) -> str | None:
     """The reason that ops run their references on this device, or None if they run their kernels."""
+    if _real(device) != device:  # nothing will be launched, so it need not wait for the probe
+        return None
     device = _with_index(device)
     if device not in _probed:
         _probed[device] = _probe(device)
@@ -225,13 +250,16 @@ def runs_kernel(x: Tensor, *operands: tuple[Tensor | None, tuple[int, ...]]) -> 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
     """Launch on `device`'s current stream. The kernel calls `await_inputs(PDL)` before it touches memory."""
+    receiver = _diversion.get()
+    device = _real(device) if receiver else device
     if device.type != "cuda":
         kernel[grid](*args, PDL=False, **options)
         return
     options.update(launch_options(device))
-    if receiver := _diversion.get():
+    if receiver:
         receiver(kernel, device, args, options)
         return
+    settle_key(kernel)
     with torch.cuda.device(device):
         kernel[grid](*args, **options)
 

@@ -50,17 +50,20 @@ __all__ = [
     "RELEASE",
     "GluonDescriptor",
     "TensorDescriptor",
+    "build_driver",
     "constexpr_function",
     "gdc_launch_dependents",
     "gdc_wait",
     "gl",
     "gluon_jit",
+    "hash_triton",
     "hopper",
     "jit",
     "sync_warps",
     "tl",
     "tma_load",
     "tma_store",
+    "triton",
 ]
 
 
@@ -79,6 +82,16 @@ def gluon_jit(function: Callable[..., Any]) -> Any:
 def constexpr_function(function: Callable[..., Any]) -> Any:
     """Plain Python that a kernel calls while it is compiled."""
     return function if GLUON_FAILURE else triton.constexpr_function(function)
+
+
+def hash_triton() -> None:
+    """Triton keys its cache by its own files, which takes half a second before a process's first kernel."""
+    triton.runtime.cache.triton_key()
+
+
+def build_driver() -> None:
+    """With an empty cache, that takes the C compiler as long."""
+    triton.runtime.driver.active.get_current_target()
 
 
 def _sizes(function: Callable[..., Any]) -> list[str]:

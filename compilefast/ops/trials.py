@@ -46,7 +46,7 @@ def admits(kernel: KernelOnTrial, device: torch.device, trial: Trial, *variant: 
     token = _is_running.set(True)
     try:
         outcomes = list(trial(device, *variant))
-        if dispatch.is_precompiling():  # Nothing ran: the trial has only asked for its kernels.
+        if dispatch.is_diverted():  # Nothing ran: the trial has only asked for its kernels.
             return True
         failure = why_wrong(outcomes)
     except Exception as error:

@@ -75,8 +75,7 @@ def build_program(
     if caches_steps:
         mark_deep_features(recording.graph)
     operations = sum(map(_operations, calls_to(recording.graph, aten.linear.default, aten.conv2d.default)))
-    skip = [*options.disable, *(() if in_loop else LOOP_PASSES)]
-    skip += () if options.precision == "fp8" else FP8_PASSES
+    skip = skipped_passes(options, in_loop)
     if rewrite:
         rewrites = rewrite(recording.graph, placeholders[len(weights) :][: len(inputs)], skip)
     else:
@@ -91,7 +90,7 @@ def build_program(
     constants = stages.constants([*weights, *inputs, *recording.literals])
     no_kernels = why_no_kernels(gpu) if gpu else None
     if gpu and not no_kernels:
-        compile_kernels(_kernel_calls(recording.graph))
+        compile_kernels(kernel_calls(recording.graph), again=kernel_calls(recording.graph))
     return Program(
         stages,
         constants=[*recording.literals, *constants],
@@ -106,11 +105,19 @@ def build_program(
     )
 
 
+def skipped_passes(options: Options, in_loop: bool) -> list[str]:
+    return [
+        *options.disable,
+        *(() if in_loop else LOOP_PASSES),
+        *(() if options.precision == "fp8" else FP8_PASSES),
+    ]
+
+
 def _operations(product: Node) -> int:
     return 2 * math.prod(shape(product)) * math.prod(shape(arguments(product)[1])[1:])
 
 
-def _kernel_calls(graph: Graph) -> Iterator[Callable[[], Any]]:
+def kernel_calls(graph: Graph) -> Iterator[Callable[[], Any]]:
     """One call, on empty tensors, for each kind and shape of fused op in the graph."""
     nodes = (node for node in graph.nodes if is_kernel_op(node.target))
     for op, *args in dict.fromkeys((node.target, *map_arg(node.args, spec)) for node in nodes):
