@@ -14,6 +14,7 @@ from compilefast.explanation import explanation_table
 from compilefast.options import parse_options
 from compilefast.parallel.degrees import Parallel
 from compilefast.pipelines.components import is_pipeline
+from compilefast.pipelines.forecast import expect_first_call
 from compilefast.pipelines.reports import component_reports, stats_of
 from compilefast.pipelines.takeover import hand_back, take_over
 from compilefast.pipelines.warmup import progress_bars_hidden, warmup_arguments
@@ -31,6 +32,7 @@ def compile(target: Target, **options: Any) -> Target:
     `precision`, `disable`, `max_graphs`, `strict`, `trust`, `step_cache`, `parallel` and `inductor_config`.
     """
     take_over(target, parse_options(options))
+    expect_first_call(target)
     return target
 
 
