@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -17,6 +18,7 @@ from compilefast.ops.attention import self_attention
 from compilefast.ops.conv import plain_conv
 from compilefast.ops.fp8 import E4M3, attention, fp8_linear
 from compilefast.ops.linear import plain_geglu
+from tests.ops.attention.cases import self_attention_call
 from tests.ops.cases import RANDOM_CASES, Draw, check_kernel
 from tests.ops.catalog import ODD_CASES
 
@@ -25,6 +27,7 @@ def runs():
     """Name -> function that raises if it fails. An offset of 8 keeps vectors aligned, and 1 forces a copy."""
     table = {
         "trial-attention": partial(run_trial, self_attention.trial, 40),
+        "trial-attention-cubic": run_cubic_attention,
         "trial-attention-72": partial(run_trial, self_attention.trial, 72),
         "trial-attention-128": partial(run_trial, self_attention.trial, 128),
         "trial-fp8-grouped": partial(run_trial, fp8_linear.trial, False, True),
@@ -59,6 +62,12 @@ def run_trial(trial, *variant, dtype=torch.float16):
     outcomes = list(trial(torch.device("cpu"), dtype, *variant))
     failure = trials.why_wrong(each._replace(tolerance=each.tolerance / 1.6) for each in outcomes)
     assert outcomes and failure is None, failure
+
+
+def run_cubic_attention():
+    """With all of the exponentials by the polynomial, attention is still as accurate as PyTorch's."""
+    with mock.patch.dict(self_attention.TILES, {64: self_attention.TILES[64]._replace(cubic=8)}):
+        check_kernel(self_attention_call(Draw("cpu", torch.float16), 1, 200, 1, 64, 4.0))
 
 
 def failure_of(run):
