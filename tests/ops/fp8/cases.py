@@ -47,8 +47,9 @@ def fp8_projection_call(draw, shape, width):
 def fp8_feed_forward_call(draw, shape, width=None):
     def op(x, gain, offset, pre_bias, first, bias, second):
         normed = fp8_layer_norm(x, gain, offset, EPS, pre_bias)
-        hidden = fp8_linear_geglu(*normed, *quantize_rows(first), bias, x.dtype)
-        return fp8_linear_into(*hidden, *quantize_rows(second), x.contiguous().clone())
+        upcoming, scales = quantize_rows(second)
+        hidden = fp8_linear_geglu(*normed, *quantize_rows(first), bias, x.dtype, upcoming)
+        return fp8_linear_into(*hidden, upcoming, scales, x.contiguous().clone())
 
     def formula(x, *rest):
         return x + _geglu(_normed_product(x, *rest[:-1])) @ rest[-1].T
