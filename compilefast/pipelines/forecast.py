@@ -20,7 +20,8 @@ from compilefast.options import Options
 from compilefast.passes import run_passes
 from compilefast.pipelines.components import is_pipeline
 from compilefast.pipelines.sketches import Attention, Layers, Sketch, Turn, empty, in_heads, sketch_of
-from compilefast.runtime.program import kernel_calls, skipped_passes
+from compilefast.runtime.kernels import kernel_calls
+from compilefast.runtime.program import skipped_passes
 
 COMPILES_FROM_SKETCHES = True
 # On Hopper, cuDNN compiles each kind of attention at its first use, and keeps it in the driver's cache.
@@ -104,7 +105,7 @@ def calls_of(plan: Plan) -> Iterator[Callable[[], Any]]:
     for node in graph.find_nodes(op="placeholder")[1 : len(sketch.inputs)]:
         node.meta["is_conditioning"] = True
     run_passes(graph, skipped_passes(options, in_loop=sketch.turn is Turn.DENOISER))
-    return kernel_calls(graph)
+    return kernel_calls(graph.nodes)
 
 
 def _is_attention_frugal() -> bool:

@@ -1,29 +1,25 @@
 """From a recording to something that runs: passes, stages, constants."""
 
-import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from compilefast.graph.budget import Budget, attach
-from compilefast.graph.nodes import Spec, Stage, arguments, aten, calls_to, shape, spec
+from compilefast.graph.nodes import Stage, arguments, aten, calls_to, shape
 from compilefast.graph.record import Condition, Recording
 from compilefast.graph.result import Result
 from compilefast.graph.stages import Stages, split
 from compilefast.ops.dispatch import why_no_kernels
-from compilefast.ops.precompile import compile_kernels, is_kernel_op
 from compilefast.options import Options
 from compilefast.passes import FP8_PASSES, LOOP_PASSES, run_passes
 from compilefast.passes.batch_modulation import batch_modulation
 from compilefast.passes.step_cache import mark_deep_features
 from compilefast.runtime.binding import Binding
-from compilefast.runtime.buffers import allocate
+from compilefast.runtime.kernels import prepare_kernels
 from compilefast.runtime.memory import budget_by_rule
 
 # What the fastest cards compute while Python launches one kernel, about 30 microseconds.
@@ -90,7 +86,7 @@ def build_program(
     constants = stages.constants([*weights, *inputs, *recording.literals])
     no_kernels = why_no_kernels(gpu) if gpu else None
     if gpu and not no_kernels:
-        compile_kernels(kernel_calls(recording.graph), again=kernel_calls(recording.graph))
+        prepare_kernels(recording.graph)
     return Program(
         stages,
         constants=[*recording.literals, *constants],
@@ -115,11 +111,3 @@ def skipped_passes(options: Options, in_loop: bool) -> list[str]:
 
 def _operations(product: Node) -> int:
     return 2 * math.prod(shape(product)) * math.prod(shape(arguments(product)[1])[1:])
-
-
-def kernel_calls(graph: Graph) -> Iterator[Callable[[], Any]]:
-    """One call, on empty tensors, for each kind and shape of fused op in the graph."""
-    nodes = (node for node in graph.nodes if is_kernel_op(node.target))
-    for op, *args in dict.fromkeys((node.target, *map_arg(node.args, spec)) for node in nodes):
-        tensors = (allocate(arg, torch.contiguous_format) if isinstance(arg, Spec) else arg for arg in args)
-        yield functools.partial(op, *tensors)
