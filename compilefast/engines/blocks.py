@@ -1,4 +1,8 @@
-"""While a transformer is recorded, each of its blocks that is like an earlier one takes that one's graph."""
+"""While a denoiser is recorded, each of its blocks that is like an earlier one takes that one's graph.
+
+A transformer's blocks stay whole, and are rewritten once. A UNet's gain by what the passes fuse across their
+ends, so they are written out at once, and only their recording is spared.
+"""
 
 import functools
 from collections import Counter
@@ -20,6 +24,7 @@ from compilefast.guard.snapshot import Snapshot
 from compilefast.runtime.call import Call
 
 FEWEST_ALIKE = 3  # Passes see no further than a block's ends, so for fewer it is not worth it.
+FEWEST_WRITTEN_OUT = 4  # in one stack. A block's snapshot takes half as long as its recording.
 
 
 class AlikeBlocks:
@@ -29,23 +34,22 @@ class AlikeBlocks:
         self._rules = replace(rules, allows_holes=False, allows_hooks=False)
         self._snapshots: dict[nn.Module, Snapshot] = {}
 
-    def stand_ins(self, model: nn.Module) -> list[tuple[Slot, Handler]]:
+    def stand_ins(self, model: nn.Module, are_whole: bool) -> list[tuple[Slot, Handler]]:
         """For one recording."""
         known: dict[Hashable, Block | None] = {}
-        return [
-            (outermost_slot(block), functools.partial(self._call, block, known)) for block in self._of(model)
-        ]
+        stacks = model.children() if are_whole else _deep_stacks(model)
+        blocks = dict.fromkeys(block for stack in stacks for block in self._of(stack))
+        return [(outermost_slot(b), functools.partial(self._call, b, known, are_whole)) for b in blocks]
 
-    def _of(self, model: nn.Module) -> Iterator[nn.Module]:
-        for stack in model.children():
-            members = dict.fromkeys(stack) if type(stack) is nn.ModuleList else {}
-            blocks = [b for b in members if "forward" not in vars(b) and next(b.children(), None) is not None]
-            if len(blocks) >= FEWEST_ALIKE:
-                for block in blocks:
-                    if block not in self._snapshots:
-                        self._snapshot(block)
-                kinds = Counter(_kind(self._snapshots[block]) for block in blocks)
-                yield from (b for b in blocks if kinds[_kind(self._snapshots[b])] >= FEWEST_ALIKE)
+    def _of(self, stack: nn.Module) -> Iterator[nn.Module]:
+        members = dict.fromkeys(stack) if type(stack) is nn.ModuleList else {}
+        blocks = [b for b in members if "forward" not in vars(b) and next(b.children(), None) is not None]
+        if len(blocks) >= FEWEST_ALIKE:
+            for block in blocks:
+                if block not in self._snapshots:
+                    self._snapshot(block)
+            kinds = Counter(_kind(self._snapshots[block]) for block in blocks)
+            yield from (b for b in blocks if kinds[_kind(self._snapshots[b])] >= FEWEST_ALIKE)
 
     def _snapshot(self, block: nn.Module) -> Snapshot:
         """The model may change its blocks for the length of its call, as with a LoRA's scale."""
@@ -57,6 +61,7 @@ class AlikeBlocks:
         self,
         module: nn.Module,
         known: dict[Hashable, Block | None],
+        is_whole: bool,
         forward: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -80,7 +85,13 @@ class AlikeBlocks:
                 pass  # If the reason holds for the whole model too, its own recording meets it now.
         if block is None:
             return forward(*args, **kwargs)
-        return call_block(recorder, block, [*weights, *call.tensors])
+        return call_block(recorder, block, [*weights, *call.tensors], is_whole)
+
+
+def _deep_stacks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_stack = type(child) is nn.ModuleList and len(child) >= FEWEST_WRITTEN_OUT
+        yield from [child] if is_stack and len(set(map(type, child.children()))) == 1 else _deep_stacks(child)
 
 
 def _kind(snapshot: Snapshot) -> Hashable:

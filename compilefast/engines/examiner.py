@@ -152,7 +152,8 @@ class Examiner:
                 return _record_with_dials(module, snapshot.weights, call)
 
         layers = snapshot.weights.layers
-        if shares_blocks and not layers and (blocks := self._blocks.stand_ins(module)):
+        has_blocks = shares_blocks or (self._role.is_unet and not self._is_region)
+        if has_blocks and not layers and (blocks := self._blocks.stand_ins(module, are_whole=shares_blocks)):
             with contextlib.suppress(Unsupported):  # the model may do more with them than a block allows for
                 return with_stand_ins(blocks)
         return with_stand_ins(

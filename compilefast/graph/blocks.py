@@ -65,8 +65,11 @@ def record_block(
     return Block(recorder.graph, skeleton, [(passed_on | outputs).get(id(part), part) for part in parts])
 
 
-def call_block(recorder: Recorder, block: Block, tensors: Sequence[Tensor]) -> Any:
-    """Write the call down without making it. The result holds zeros, on which a recording cannot depend."""
+def call_block(recorder: Recorder, block: Block, tensors: Sequence[Tensor], is_whole: bool = True) -> Any:
+    """Write the call down without making it. The result holds zeros, on which a recording cannot depend.
+
+    Unless it `is_whole`, each of the block's ops is written down, and the passes see across its ends.
+    """
     outputs = [part for part in block.parts if isinstance(part, _Output)]
     with recorder.paused():
         made = [
@@ -74,7 +77,11 @@ def call_block(recorder: Recorder, block: Block, tensors: Sequence[Tensor]) -> A
             for each in outputs
             for spec in [each.spec]
         ]
-    recorder.note_call(block, tensors, made, {}, [not each.is_shared for each in outputs])
+    is_writable = [not each.is_shared for each in outputs]
+    if is_whole:
+        recorder.note_call(block, tensors, made, {}, is_writable)
+    else:
+        recorder.note_graph(block.graph, tensors, made, is_writable)
     remaining = iter(made)
     parts = [
         next(remaining)

@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from compilefast.errors import Unsupported
 from compilefast.graph.mutation import Memory, ViewStep, pure_variant, write_to_copy
@@ -88,10 +89,30 @@ class Recorder(DispatchMode):
             self.refusal = self.refusal or str(refusal)
             return
         call.meta["is_learnt"] = True
-        for index, result in enumerate(results):
-            node = self._call(operator.getitem, (call, index), {}, Spec.of(result))
-            memory = self._track(result, node, _memory_of(result, node), ()).memory
-            memory.writable = is_writable[index]
+        nodes = [self._call(operator.getitem, (call, n), {}, Spec.of(each)) for n, each in enumerate(results)]
+        self._track_all(results, nodes, is_writable)
+
+    def note_graph(
+        self, graph: Graph, args: Sequence[Tensor], results: list[Tensor], is_writable: Sequence[bool]
+    ) -> None:
+        """As `note_call`, but with each call of another recording's graph, as if it had been made here."""
+        try:
+            copies = dict(zip(graph.find_nodes(op="placeholder"), map(self.node_of, args), strict=True))
+        except Unsupported as refusal:
+            self.refusal = self.refusal or str(refusal)
+            return
+        *calls, output = (node for node in graph.nodes if node.op != "placeholder")
+        for node in calls:
+            own: Any = map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = self._add(node.target, own[0], own[1], node.meta["spec"])
+        nodes = [copies[node] for node in output.args[0]]
+        for node in nodes:
+            node.meta["is_learnt"] = True  # the results hold no values that could be read
+        self._track_all(results, nodes, is_writable)
+
+    def _track_all(self, results: list[Tensor], nodes: list[Node], is_writable: Sequence[bool]) -> None:
+        for result, node, writable in zip(results, nodes, is_writable, strict=True):
+            self._track(result, node, _memory_of(result, node), ()).memory.writable = writable
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -195,6 +216,9 @@ class Recorder(DispatchMode):
     def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Spec | None) -> Node:
         if result is not None:
             op, args = _canonical(op, args, result)
+        return self._add(op, args, kwargs, result)
+
+    def _add(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Spec | None) -> Node:
         node = self.graph.create_node("call_function", op, args, kwargs)
         found = latest_input_stage(node)
         if found is Stage.CONSTANT and result and math.prod(result.shape) > _LARGEST_CONSTANT:

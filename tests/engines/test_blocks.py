@@ -1,13 +1,19 @@
 """Blocks that are alike are recorded and rewritten once, and the program is none the worse for it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from peft import LoraConfig
+from torch.fx.node import map_arg
 
 import compilefast
 from compilefast.api import component_reports
+from compilefast.bench.models.components import build_component
 from compilefast.engines import blocks
 from compilefast.ops import fp8
+from compilefast.passes import run_passes
+from compilefast.runtime import program
 from tests.pipelines.transformers import FAMILIES, assert_all_fast, deepened, distance, latents
 from tests.pipelines.twins import TOLERANCE, VISIBLE
 
@@ -101,3 +107,39 @@ def test_a_model_that_caches_its_rotations_is_fast_from_its_first_call(model, de
     first = latents(fast, model, 2)
     assert_all_fast(fast.transformer)
     assert torch.equal(first, latents(fast, model, 2))
+
+
+@pytest.mark.parametrize(
+    "change", ["nothing", pytest.param("a LoRA", marks=pytest.mark.exhaustive), "one block"]
+)
+def test_a_unets_blocks_are_recorded_once_and_give_the_very_same_graph(change, recorded, monkeypatch):
+    def calls_and_result():
+        unet = build_component(
+            "unet-sdxl", tiny=True, transformer_layers_per_block=[1, 1, 4], layers_per_block=1
+        )
+        torch.manual_seed(0)
+        if change == "a LoRA":
+            unet.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_k"], init_lora_weights=False))
+        if change == "one block":
+            unet.mid_block.attentions[0].transformer_blocks[2].norm2.eps = 1.0
+        width, ids = unet.config.projection_class_embeddings_input_dim, unet.config.addition_time_embed_dim
+        added = {"text_embeds": torch.randn(2, width - 6 * ids), "time_ids": torch.randn(2, 6)}
+        prompt = torch.randn(2, 7, unet.config.cross_attention_dim)
+        with torch.no_grad(), mock.patch.object(program, "run_passes", note_graph):
+            fast = compilefast.compile(unet, strict=True)
+            result = fast(torch.randn(2, 4, 8, 8), 5, prompt, added_cond_kwargs=added).sample
+        return graphs.pop(), result
+
+    def note_graph(graph, skip):
+        numbers = {node: number for number, node in enumerate(graph.nodes)}
+        graphs.append(
+            [(n.target, map_arg((n.args, n.kwargs), numbers.get), dict(n.meta)) for n in graph.nodes]
+        )
+        return run_passes(graph, skip)
+
+    graphs = []
+    calls, result = calls_and_result()
+    assert len(recorded) == 1 and all(recorded)
+    monkeypatch.setattr(blocks, "FEWEST_WRITTEN_OUT", 100)
+    plain_calls, expected = calls_and_result()
+    assert len(recorded) == 1 and calls == plain_calls and torch.equal(result, expected)
