@@ -47,7 +47,7 @@ class Variant:
     def name(self) -> str:
         """The same in every process. No number among the arguments causes a compilation."""
         settle_key(self.kernel)
-        forms = [_form(arg) for arg in self.args if not isinstance(arg, int | float)]
+        forms = _form(tuple(self.args))
         digest = hashlib.sha256(repr((self.kernel.cache_key, forms, self.options)).encode())
         return f"{self.kernel.__name__}-{digest.hexdigest()[:24]}"
 
@@ -62,6 +62,8 @@ class Variant:
 
 
 def _without_memory(arg: Any) -> Any:
+    if type(arg) is tuple:
+        return tuple(map(_without_memory, arg))
     if hasattr(arg, "data_ptr"):
         return Pointer(arg.dtype)
     if hasattr(arg, "block_shape"):  # a tensor descriptor
@@ -72,6 +74,8 @@ def _without_memory(arg: Any) -> Any:
 
 
 def _form(arg: Any) -> Any:
+    if type(arg) is tuple:
+        return [_form(each) for each in arg if not isinstance(each, int | float)]
     return (arg.base, arg.block_shape, getattr(arg, "layout", None)) if hasattr(arg, "block_shape") else arg
 
 
