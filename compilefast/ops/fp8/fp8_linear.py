@@ -23,7 +23,8 @@ from compilefast.ops.linear.geglu import geglu_reference
 from compilefast.ops.operands import MAX_TMA_ROWS, cdiv
 
 TILES = (Tiles(128, 32, stages=5, cost=10.2), Tiles(64, 16, stages=7, cost=6.5))
-E4M3_TILES = TILES[:1]  # In e4m3, 16 columns are too narrow for a swizzled store.
+# In e4m3, 16 columns are too narrow for a swizzled store, and 256 fit beside the slots.
+E4M3_TILES = (TILES[0], Tiles(256, 0, stages=4, cost=14.0))
 GEGLU_TILES = (Tiles(2 * GROUP, 0, stages=4),)
 
 
@@ -139,11 +140,13 @@ def e4m3_trial(device: torch.device, dtype: torch.dtype) -> Iterator[trials.Outc
     x, weight, scales = trials.random_operands((136, 1040), (176, 1040), (176,))
     operands = x.to(dtype), scales[:136].sigmoid(), weight.to(dtype), scales.sigmoid()
     x, x_scales, weight, scales = (tensor.to(device) for tensor in operands)
-    y = x.new_zeros((len(x), len(weight)))
-    matmul.launch(
-        E4M3_TILES, x, x_scales, weight, scales, None, y, None, False, torch.float16, trials.MULTIPROCESSORS
-    )
-    yield trials.Outcome(y.float(), _product(*operands, None).double(), tolerance=0.1)
+    expected = _product(*operands, None).double()
+    for tiles in E4M3_TILES:
+        y = x.new_zeros((len(x), len(weight)))
+        matmul.launch(
+            [tiles], x, x_scales, weight, scales, None, y, None, False, torch.float16, trials.MULTIPROCESSORS
+        )
+        yield trials.Outcome(y.float(), expected, tolerance=0.1)
 
 
 def plain_trial(

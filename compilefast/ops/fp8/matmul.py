@@ -33,6 +33,7 @@ class Plan:
     stages: int
     gated: bool
     grouped: bool
+    can_add: bool  # to what y holds
     tile_columns: int  # Of the output.
     tile_rows: int = 128
     depth: int = 128  # Of a slot.
@@ -55,7 +56,7 @@ def launch(
 
     def plan_of(tiles: Tiles) -> Plan:
         columns = tiles.main // 2 if gated else tiles.main + tiles.rest
-        return Plan(*tiles[:3], gated, x_scales.ndim == x.ndim, columns)
+        return Plan(*tiles[:3], gated, x_scales.ndim == x.ndim, y.dtype == dtype, columns)
 
     def count(plan: Plan) -> int:
         return cdiv(rows, plan.tile_rows) * cdiv(width, plan.tile_columns)
@@ -89,8 +90,9 @@ def _descriptors(plan: Plan, x: Tensor, weight: Tensor, y: Tensor) -> list[Any]:
         weights = [_descriptor(weight, [2, plan.tile_columns, plan.depth])] * 2
         outputs = [_descriptor(y, [64, plan.tile_columns])] * 2
     else:
-        weights = [_descriptor(weight, [part, plan.depth]) for part in (plan.main, plan.rest)]
-        outputs = [_descriptor(y, [64, part]) for part in (plan.main, plan.rest)]
+        parts = plan.main, plan.rest or plan.main
+        weights = [_descriptor(weight, [part, plan.depth]) for part in parts]
+        outputs = [_descriptor(y, [64, part]) for part in parts]
     return [_descriptor(x, [64, plan.depth]), *weights, *outputs]
 
 

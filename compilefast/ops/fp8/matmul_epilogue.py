@@ -72,9 +72,12 @@ def finish_linear(
     staged: tl.tensor, row: tl.tensor, column: tl.tensor,
 ) -> None:  # fmt: skip
     tile = _affine(product, scale, columns)
-    if accumulates != 0:
-        tile += staged.load(accumulator_layout(product.shape[1])).to(gl.float32)
-    _store(y, row, column, staged, to_e4m3(tile) if y.dtype == gl.float8e4nv else tile.to(y.dtype))
+    if y.dtype == gl.float8e4nv:
+        _store(y, row, column, staged, to_e4m3(tile))
+    else:
+        if accumulates != 0:
+            tile += staged.load(accumulator_layout(product.shape[1])).to(gl.float32)
+        _store(y, row, column, staged, tile.to(y.dtype))
 
 
 @gluon_jit

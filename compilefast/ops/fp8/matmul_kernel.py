@@ -99,7 +99,7 @@ def _compute(work: tl.tuple, GROUP: tl.constexpr, PLAN: tl.constexpr, PDL: tl.co
         row += GROUP * 64
         first = done * steps
         # All that the epilogue reads is requested now, and arrives during the product.
-        if not PLAN.gated:  # noqa: SIM102 (known at compile time, unlike the next)
+        if PLAN.can_add:  # noqa: SIM102 (known at compile time, unlike the next)
             if accumulates != 0:
                 _fetch_stream(outputs, staged, stream_landed, row, column, PLAN)
         columns = load_columns(vectors, column, width, PLAN.main, PLAN)
@@ -119,7 +119,8 @@ def _compute(work: tl.tuple, GROUP: tl.constexpr, PLAN: tl.constexpr, PDL: tl.co
         if PLAN.gated:
             finish_gated(main, scale, columns, outputs, staged[0], row, column, sizes, PLAN)
         else:
-            hopper.mbarrier.wait(stream_landed, done & 1, pred=accumulates != 0)
+            if PLAN.can_add:
+                hopper.mbarrier.wait(stream_landed, done & 1, pred=accumulates != 0)
             hopper.tma.store_wait(0)
             sync_warps()
             finish_linear(main, scale, columns, outputs[0], accumulates, staged[0], row, column)
@@ -162,7 +163,7 @@ def matmul_kernel(
     # No barrier may be set up and go unused. Triton would give its memory to other data, and the GPU
     # writes its own copy of a barrier back there whenever it switches to another process.
     stream_landed = full
-    if not PLAN.gated:
+    if PLAN.can_add:
         stream_landed = new_barriers(2, 1)
     staging = staged, staged_rest, stream_landed
     hopper.fence_async_shared()
