@@ -30,9 +30,15 @@ def claim(ring: tl.tuple, count: tl.tensor, BYTES: tl.constexpr) -> tuple[tl.ten
 
 
 @gluon_jit
+def await_round(barriers: tl.tensor, count: tl.tensor, wanted: tl.tensor) -> None:
+    """Wait for the barrier whose turn it is at `count`, as they go round."""
+    size: tl.constexpr = barriers.shape[0]
+    hopper.mbarrier.wait(barriers.index(count % size), count // size & 1, pred=wanted)
+
+
+@gluon_jit
 def await_slot(ring: tl.tuple, count: tl.tensor, wanted: tl.tensor) -> None:
-    full, _ = ring
-    hopper.mbarrier.wait(full.index(count % full.shape[0]), count // full.shape[0] & 1, pred=wanted)
+    await_round(ring[0], count, wanted)
 
 
 @gluon_jit

@@ -13,7 +13,14 @@ Three things differ from 16 bits.
 from __future__ import annotations
 
 from compilefast.ops.attention.self_attention_kernel import locate, masked, matrix, new_slots, share_out
-from compilefast.ops.attention.warpgroups import await_slot, claim, new_barriers, new_ring, release
+from compilefast.ops.attention.warpgroups import (
+    await_round,
+    await_slot,
+    claim,
+    new_barriers,
+    new_ring,
+    release,
+)
 from compilefast.ops.fp8.matmul_epilogue import accumulator_layout, rescale
 from compilefast.ops.primitives import await_inputs, to_e4m3
 from compilefast.ops.toolchain import (
@@ -54,8 +61,8 @@ def _split_bytes(pairs: tl.tensor) -> tl.tensor:
         low, high = (bits & 255).to(gl.uint8), (bits >> 8).to(gl.uint8)
     else:
         low, high = gl.inline_asm_elementwise(
-            "{ .reg .b32 low; prmt.b32 low, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531; mov.b32 $0, low; }",
-            "=r,=r,r,r", [pairs], (gl.uint8, gl.uint8), is_pure=True, pack=4,
+            "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;",
+            "=&r,=r,r,r", [pairs], (gl.uint8, gl.uint8), is_pure=True, pack=4,
         )  # fmt: skip
     return gl.join(low, high).to(gl.float8e4nv, bitcast=True)
 
@@ -149,13 +156,14 @@ def _attend_block(
         offset = lower
         codes = _in_operand_order(gl.fma(scores, rate, offset[:, None]))
         odds = _as_odds(gl.convert_layout(codes, gl.DotOperandLayout(0, accumulator_layout(64, 8), 4)))
-        await_slot((transposed, transposed), count, True)
+        await_round(transposed, count, True)
         mixing = _start_product(odds, v_slots.index(count % v_slots.shape[0]))
         part, sums = hopper.warpgroup_mma_wait(0, deps=(mixing, _start_product(odds, ones)))
         release(ring, count)
         mixed = rescale(mixed, shrink, 8) + part
         total = rescale(total, shrink, 8) + sums
         count += 1
+    # Beyond scores of 10^7, the offset's rounding can leave a row no odds. Its result is then zero.
     return rescale(mixed, 1.0 / gl.maximum(gl.max(total, 1), 2.0**-9), 8)
 
 
