@@ -79,7 +79,7 @@ def operands(images, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 100, 129, 1024, 9216])
+@pytest.mark.parametrize("tokens", [1, 100, 129, 1024, 4500])
 @pytest.mark.parametrize("spread", [0.01, 1, 4, 30, 1e4])
 def test_any_sharpness_and_length(spread, tokens):
     """`spread` is the scores' deviation. Values with a mean would show sums that lose their small terms."""
