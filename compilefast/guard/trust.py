@@ -66,7 +66,12 @@ def is_foreign_extension(module: str | None) -> bool:
 def _lies_in(file: str, modules: tuple[str, ...]) -> bool:
     if file.startswith("<frozen "):
         return file.removeprefix("<frozen ").removesuffix(">") in modules
-    return not file.startswith("<") and os.path.realpath(file).startswith(_places(modules))
+    return not file.startswith("<") and _real_path(file).startswith(_places(modules))
+
+
+@functools.cache
+def _real_path(file: str) -> str:
+    return os.path.realpath(file)
 
 
 @functools.cache
