@@ -120,3 +120,4 @@ def _attend(attention: Attention, dtype: torch.dtype, device: torch.device) -> N
         for tokens in (queries, keys, keys)
     )
     aten.scaled_dot_product_attention.default(q, k, v)
+    torch.cuda.current_stream(device).synchronize()  # cuDNN's plan, and its kernel, go with this thread

@@ -59,3 +59,17 @@ def test_a_pipeline_is_forecast_once_for_each_cache_and_through_nobodys_code(cac
     assert [urgency for *_, urgency in offers] == [3, 2, 1] and all(variants for _, variants, _ in offers)
     assert errands() == []
     assert forecast.plans_for(compilefast.restore(pipe)) == []
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_forecast_fails_nowhere_and_changes_no_bit(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(pool, "size", lambda: 2)
+    monkeypatch.setattr(pool, "MOST_HELPERS", 2)
+    monkeypatch.setattr(pool, "_pools", {})
+    pipe = compilefast.compile(pipelines.build("sd15", "cuda", torch.float16, tiny=True), strict=True)
+    with caplog.at_level("INFO", "compilefast"):
+        first, second = (pipe(**pipelines.call_kwargs("sd15", "cuda", tiny=True)).images[0] for _ in range(2))
+    assert first.tobytes() == second.tobytes()
+    assert len(list(tmp_path.glob("compilefast-*/sketch-*"))) >= 3
+    assert "ahead of time" not in caplog.text and "without helper" not in caplog.text
