@@ -6,9 +6,13 @@ a stand-in pointer that is never read, so it costs no compilation either.
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from compilefast.ops.toolchain import GluonDescriptor, gl
 
 MAX_TMA_ROWS = 2**30  # TMA coordinates have 32 bits.
 
@@ -90,3 +94,10 @@ def as_tma_operand(tensor: Tensor) -> Tensor:
     if last == 1 and all(steps) and math.gcd(tensor.data_ptr(), *steps) % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def swizzled_blocks(base: Tensor, shape: Sequence[int], strides: Sequence[int], block: list[int]) -> Any:
+    """A Gluon kernel's TMA descriptor, for blocks that lie in shared memory as tensor cores read them."""
+    size = base.element_size()
+    layout = gl.NVMMASharedLayout(min(block[-1] * size, 128), 8 * size, len(block))
+    return GluonDescriptor(base, list(shape), list(strides), block, layout)

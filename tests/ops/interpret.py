@@ -17,7 +17,7 @@ from compilefast.ops import trials
 from compilefast.ops.attention import self_attention
 from compilefast.ops.conv import plain_conv
 from compilefast.ops.fp8 import E4M3, attention, fp8_linear
-from compilefast.ops.linear import plain_geglu
+from compilefast.ops.linear import overlapped_geglu, plain_geglu
 from tests.ops.attention.cases import self_attention_call
 from tests.ops.cases import RANDOM_CASES, Draw, check_kernel
 from tests.ops.catalog import ODD_CASES
@@ -36,6 +36,7 @@ def runs():
         "trial-fp8-attention": partial(run_trial, attention.trial, dtype=E4M3),
         "trial-plain-fp8-grouped": partial(run_trial, fp8_linear.plain_trial, False, True),
         "trial-plain-fp8-gated": partial(run_trial, fp8_linear.plain_trial, True, False),
+        "trial-overlapped-geglu": partial(run_trial, overlapped_geglu.trial),
         "trial-plain-geglu": partial(run_trial, plain_geglu.trial),
         "trial-plain-conv": partial(run_trial, plain_conv.trial, torch.float16, 128),
         "trial-plain-fp8-conv": partial(run_trial, plain_conv.trial, E4M3, 64),
@@ -44,7 +45,7 @@ def runs():
         table[f"{name}-fp16"] = partial(run_case, case, torch.float16, (8, 0, 8, 1)[index % 4])
         # The tensor cores would round fp32 operands, so these leave them to PyTorch.
         if name in ODD_CASES and not re.search(
-            "attention|conv|fp8|moments|plain|linear_gated", name.split("-")[0]
+            "attention|conv|fp8|moments|plain|linear_gated|overlapped", name.split("-")[0]
         ):
             table[f"{name}-fp32"] = partial(run_case, case, torch.float32, (0, 8)[index % 2])
     return table

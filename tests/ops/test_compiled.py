@@ -1,12 +1,14 @@
 """Each kernel compiled for real cards, with the tiles that its launcher picks. Needs no GPU."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from compilefast.ops import dispatch
 from tests.ops import cases
 from tests.ops.offline import CARDS, compiling_for, resources
 
@@ -27,7 +29,8 @@ CALLS = {
 
 
 def kernels_of(name, architecture, size=64):
-    with compiling_for(architecture) as kernels:
+    """Those that stand in for a Gluon kernel included, which has tests of its own."""
+    with compiling_for(architecture) as kernels, mock.patch.object(dispatch, "GLUON_FAILURE", "no Gluon"):
         CALLS[name](cases.Draw("meta", torch.float16), size)()
     assert kernels
     return set(kernels)
