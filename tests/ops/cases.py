@@ -152,6 +152,11 @@ def attention_call(draw, batch, queries, heads, head_size, keys=77, depth=None, 
     return Call(projected_cross_attention, args, lambda x, w, *rest: _attention(x @ w.T, *rest), "attention")
 
 
+def wide_projection_call(draw, batch, queries, heads, depth, keys=77):
+    call = attention_call(draw, batch, queries, heads, 64, keys, depth)
+    return call._replace(kernel="projected_cross_attention")
+
+
 def phase_weights_call(draw, outputs, inputs):
     return Call(phase_weights, (draw(outputs, 3, 3, inputs),), _phase_weights, "phase_weights")
 
@@ -201,6 +206,9 @@ def _odd_cases():
         (attention_call, 1, {"queries": 5, "heads": 3, "head_size": 64, "std": 30.0}),
         (attention_call, 2, {"queries": 130, "heads": 2, "head_size": 40, "depth": 200}),
         (attention_call, 1, {"queries": 9, "heads": 2, "head_size": 160, "depth": 64}),
+        (wide_projection_call, 1, {"queries": 5, "heads": 1, "depth": 384, "keys": 3}),
+        (wide_projection_call, 2, {"queries": 260, "heads": 1, "depth": 392, "keys": MAX_KEYS}),
+        (wide_projection_call, 1, {"queries": 70, "heads": 3, "depth": 392, "keys": 64}),
     ]
     return table
 
@@ -257,6 +265,7 @@ def model_cases(side):
     for heads, size, shrink in [(8, 40, 1), (8, 80, 2), (8, 160, 4), (5, 64, 1), (10, 64, 2), (20, 64, 4)]:
         options = {"queries": (side // shrink) ** 2, "heads": heads, "head_size": size}
         table += [(attention_call, 2, options), (attention_call, 2, options | {"depth": heads * size})]
+    table.append((wide_projection_call, 2, {"queries": (side // 2) ** 2, "heads": 20, "depth": 1280}))
     table += [(layer_norm_call, (2, 77, width), {}) for width in (768, 1024, 1280)]
     table += [(bias_residual_call, (2, side, side, channels), {}) for channels in (3, 4, 320)]
     table += [(geglu_call, (2, side, 1280), {}), (interleave_call, (2, side, side, 640), {})]

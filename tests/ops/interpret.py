@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from compilefast.ops import trials
-from compilefast.ops.attention import self_attention
+from compilefast.ops.attention import projected_attention, self_attention
 from compilefast.ops.conv import plain_conv
 from compilefast.ops.fp8 import E4M3, attention, fp8_linear
 from compilefast.ops.linear import overlapped_geglu, plain_geglu
@@ -30,6 +30,7 @@ def runs():
         "trial-attention-cubic": run_cubic_attention,
         "trial-attention-72": partial(run_trial, self_attention.trial, 72),
         "trial-attention-128": partial(run_trial, self_attention.trial, 128),
+        "trial-projected-attention": partial(run_trial, projected_attention.trial, "projected"),
         "trial-fp8-grouped": partial(run_trial, fp8_linear.trial, False, True),
         "trial-fp8-gated": partial(run_trial, fp8_linear.trial, True, False),
         "trial-fp8-to-e4m3": partial(run_trial, fp8_linear.e4m3_trial, dtype=E4M3),
@@ -45,7 +46,7 @@ def runs():
         table[f"{name}-fp16"] = partial(run_case, case, torch.float16, (8, 0, 8, 1)[index % 4])
         # The tensor cores would round fp32 operands, so these leave them to PyTorch.
         if name in ODD_CASES and not re.search(
-            "attention|conv|fp8|moments|plain|linear_gated|overlapped", name.split("-")[0]
+            "attention|conv|fp8|moments|plain|linear_gated|overlapped|wide", name.split("-")[0]
         ):
             table[f"{name}-fp32"] = partial(run_case, case, torch.float32, (0, 8)[index % 2])
     return table

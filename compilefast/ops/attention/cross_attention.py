@@ -15,10 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compilefast.ops import dispatch, fp8
+from compilefast.ops.attention import projected_attention
 from compilefast.ops.operands import as_rows, cdiv, next_power_of_2, vector_size
 from compilefast.ops.primitives import await_inputs, to_e4m3
 from compilefast.ops.toolchain import jit, tl
 
+FUSES_WIDE_PROJECTIONS = True
 MAX_KEYS = 80
 MAX_HEAD_SIZE = 160
 
@@ -156,6 +158,8 @@ def projected_cross_attention(
     """`cross_attention` of q = linear(x, weight)."""
     if _fits(x, weight, k, v, heads):
         head_size = k.shape[-1] // heads
+        if FUSES_WIDE_PROJECTIONS and projected_attention.is_taken(x, head_size):
+            return projected_attention.launch(x, weight, k, v, scale)
         if fuses_projection(x.shape[-1], head_size) and not split_head(head_size)[1]:
             return _launch(x, weight, k, v, heads, scale)
     return cross_attention(F.linear(x, weight), k, v, heads, scale)

@@ -34,6 +34,7 @@ KERNELS = {
     "guided": (guided_self_attention, 2, 40, 700),
     "cross": (cross_attention, 2, 80, 77),
     "projected": (projected, 2, 40, 77),
+    "projected-wide": (projected, 6, 64, 77),
     "fp8": (fp8_cross_attention, 2, 64, 77),
     "wide": (wide, 1, 512, 700),
 }
