@@ -20,6 +20,7 @@ from compilefast.ops import dispatch
 from compilefast.ops.linear import overlapped_geglu, plain_geglu
 from compilefast.ops.linear.geglu import activate, gated, geglu
 from compilefast.ops.operands import MAX_TMA_ROWS, as_dense, as_tma_rows, cdiv
+from compilefast.ops.prefetch import Upcoming
 from compilefast.ops.primitives import await_inputs, prefetch
 from compilefast.ops.toolchain import TensorDescriptor, jit, tl
 
@@ -105,10 +106,11 @@ def _linear_geglu_kernel(
         )  # fmt: skip
 
 
-def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor | None, upcoming: Upcoming | None = None) -> Tensor:
+    """Only the Gluon kernel asks for the `upcoming` weight."""
     if _fits(x, bias, weight):
         if OVERLAPS_GATING and overlapped_geglu.is_taken(x):
-            return overlapped_geglu.launch(x, weight, bias)
+            return overlapped_geglu.launch(x, weight, bias, upcoming)
         if dispatch.card(x.device).has_warpgroup_mma:
             value, gate = as_tma_rows(weight)[0].chunk(2)
             return _launch(x, value, gate, bias, "gelu", is_packed=True)

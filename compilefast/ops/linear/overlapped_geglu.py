@@ -13,6 +13,7 @@ from compilefast.ops import dispatch, trials
 from compilefast.ops.linear.geglu import geglu_reference
 from compilefast.ops.linear.overlapped_geglu_kernel import overlapped_linear_geglu_kernel
 from compilefast.ops.operands import aligned_or, as_tma_rows, cdiv, swizzled_blocks
+from compilefast.ops.prefetch import Upcoming, request_for
 
 ROWS, STEP, CHUNK = 128, 64, 32
 BAND = 16  # row tiles
@@ -47,11 +48,11 @@ def is_taken(x: Tensor) -> bool:
     )
 
 
-def launch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def launch(x: Tensor, weight: Tensor, bias: Tensor | None, upcoming: Upcoming | None) -> Tensor:
     multiprocessors = dispatch.card(x.device).multiprocessors
     chosen = choose_tile(x.numel() // x.shape[-1], len(weight) // 2, multiprocessors)
     for tile in TILES if dispatch.is_precompiling() else (chosen,):  # Another size may take any.
-        y = _launch(x, weight, bias, tile, multiprocessors)
+        y = _launch(x, weight, bias, upcoming, tile, multiprocessors)
     return y
 
 
@@ -62,10 +63,17 @@ def trial(device: torch.device, dtype: torch.dtype) -> Iterator[trials.Outcome]:
     expected = geglu_reference(F.linear(*(operand.double() for operand in operands)))
     x, weight, bias = (operand.to(device) for operand in operands)
     for tile in TILES:
-        yield trials.Outcome(_launch(x, weight, bias, tile, trials.MULTIPROCESSORS), expected)
+        yield trials.Outcome(_launch(x, weight, bias, None, tile, trials.MULTIPROCESSORS), expected)
 
 
-def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, tile: Tile, multiprocessors: int) -> Tensor:
+def _launch(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    upcoming: Upcoming | None,
+    tile: Tile,
+    multiprocessors: int,
+) -> Tensor:
     width, depth = len(weight) // 2, x.shape[-1]
     rows = x.numel() // depth
     y = x.new_empty((*x.shape[:-1], width))
@@ -84,6 +92,7 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, tile: Tile, multipro
         swizzled_blocks(x, [rows, depth], [x_stride, 1], [ROWS // 2, STEP]),
         *part(tile.main), *(part(tile.rest) if tile.rest else (None, None)),
         *aligned_or(y, bias), int(bias is not None), row_tiles, cdiv(row_tiles, cdiv(row_tiles, BAND)),
-        width, cdiv(depth, STEP), COLUMNS=tile.columns, STAGES=tile.stages, num_warps=4, maxnreg=168,
+        width, cdiv(depth, STEP), *request_for(upcoming),
+        COLUMNS=tile.columns, STAGES=tile.stages, num_warps=4, maxnreg=168,
     )  # fmt: skip
     return y

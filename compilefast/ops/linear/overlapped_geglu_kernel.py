@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from compilefast.ops.attention.warpgroups import await_slot, claim, new_ring, pass_turn, release, take_turn
 from compilefast.ops.gluon_tiles import halves, product_layout, slots_for, zero_sums
+from compilefast.ops.prefetch import prefetch_upcoming
 from compilefast.ops.primitives import await_inputs, gelu
 from compilefast.ops.toolchain import INTERPRETED, gl, gluon_jit, hopper, sync_warps, tl, tma_load, tma_store
 
@@ -28,8 +29,9 @@ def _corner(tile: tl.tensor, grid: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.
 
 @gluon_jit
 def _fetch(
-    sources: tl.tuple, shared: tl.tuple, grid: tl.tuple, steps: tl.tensor, COLUMNS: tl.constexpr
-) -> None:
+    sources: tl.tuple, shared: tl.tuple, grid: tl.tuple, steps: tl.tensor, request: tl.tuple,
+    COLUMNS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     x, weights = sources
     x_slots, weight_slots, ring = shared
     count = 0
@@ -43,6 +45,7 @@ def _fetch(
             for group in gl.static_range(2):
                 tma_load(x, [row + group * 64, step * 64], landed, x_slots.index(slot * 2 + group))
             count += 1
+    prefetch_upcoming(request, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), PDL)
 
 
 @gluon_jit
@@ -188,7 +191,9 @@ def _multiply(
 def overlapped_linear_geglu_kernel(
     x: tl.tensor, weight: tl.tensor, y: tl.tensor, weight_rest: tl.tensor, y_rest: tl.tensor,
     bias: tl.tensor, has_bias: tl.int32, row_tiles: tl.int32, band: tl.int32, width: tl.int32,
-    steps: tl.int32, COLUMNS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    steps: tl.int32,
+    next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile has at least as many steps as chunks."""
     MAIN: tl.constexpr = weight.block_shape[1]
@@ -204,10 +209,11 @@ def overlapped_linear_geglu_kernel(
     grid = row_tiles, gl.cdiv(width, COLUMNS), band
     biases = gl.allocate_shared_memory(gl.float32, [4, 1, 128], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
     results, terms = (ys, staging, biases), (bias, width, has_bias)
+    request = next_address, next_rows, next_stride, next_size
     await_inputs(PDL)
     gl.warp_specialize(
         [
-            (_fetch, ((x, weights), shared, grid, steps, COLUMNS)),
+            (_fetch, ((x, weights), shared, grid, steps, request, COLUMNS, PDL)),
             (_multiply, (results, terms, shared, grid, steps, COLUMNS, 0)),
             (_multiply, (results, terms, shared, grid, steps, COLUMNS, 1)),
         ],

@@ -13,6 +13,7 @@ from compilefast.ops import dispatch, fp8
 from compilefast.ops.norm import moments
 from compilefast.ops.norm.moments import STRIP
 from compilefast.ops.operands import as_aligned, cdiv
+from compilefast.ops.prefetch import Upcoming, prefetch_upcoming, request_for
 from compilefast.ops.primitives import await_inputs, prefetch, silu, to_e4m3
 from compilefast.ops.toolchain import jit, tl
 
@@ -77,6 +78,7 @@ def _group_norm_merge_kernel(
 def _group_norm_apply_kernel(
     head: tl.tensor, tail: tl.tensor, table: tl.tensor, unit: tl.tensor, y: tl.tensor,
     pixels: tl.int32, head_vectors: tl.int32, tail_vectors: tl.int32, has_silu: tl.int32,
+    next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
     PIXELS: tl.constexpr, STRIP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     image, channels = tl.program_id(1).to(tl.int64), (head_vectors + tail_vectors) * 8
@@ -91,6 +93,7 @@ def _group_norm_apply_kernel(
     row, pixel = image * pixels + first_pixel, tl.arange(0, PIXELS)[:, None]
     inside = (pixel < pixels - first_pixel) & (column < width)
     source = tl.where(in_head, head, tail) + row * width + (pixel * width + column)
+    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, 128), PDL)
     await_inputs(PDL)
     values = tl.load(tl.multiple_of(source, [16, 16]), inside)
     scale = tl.load(table + 2 * image * channels + channel, column < width)
@@ -113,6 +116,7 @@ def normalize(
     eps: float,
     silu: bool,
     unit: Tensor | None = None,
+    upcoming: Upcoming | None = None,
 ) -> Tensor:
     """Given a `unit`, an fp32 scalar, the result is y / unit in e4m3."""
     positions, head_channels, channels = head.shape[:-1], head.shape[-1], len(weight)
@@ -142,7 +146,8 @@ def normalize(
     dispatch.launch(
         _group_norm_apply_kernel, (cdiv(pixels, BLOCK_PIXELS) * strips, images), head.device,
         head, head if tail is None else as_aligned(tail), table, unit, y,
-        pixels, head_channels // 8, tail_shape[-1] // 8, int(silu), PIXELS=BLOCK_PIXELS, STRIP=STRIP,
+        pixels, head_channels // 8, tail_shape[-1] // 8, int(silu), *request_for(upcoming),
+        PIXELS=BLOCK_PIXELS, STRIP=STRIP,
     )  # fmt: skip
     return y
 
