@@ -1,6 +1,7 @@
 """y = GroupNorm(cat(head, tail)), and SiLU, from the two maps' moments: one pass, and no concatenation.
 
 A small launch merges each group's moments into a scale and an intercept a channel. The next applies them.
+On a small map, one launch does both.
 """
 
 from __future__ import annotations
@@ -20,6 +21,10 @@ from compilefast.ops.toolchain import jit, tl
 MAX_GROUP_SIZE = 256
 MERGE_RECORDS = 1024
 BLOCK_PIXELS = 64
+# Up to here a launch costs more than reading by groups, and merging each group several times.
+MAX_SMALL_ELEMENTS = 1_400_000
+SMALL_RECORDS = 512
+BLOCK_QUADS = 1024
 
 
 @jit
@@ -46,6 +51,21 @@ def merge_records(
 
 
 @jit
+def _records_of(
+    head: tl.tensor, tail: tl.tensor, image: tl.tensor, first: tl.tensor, group_size: tl.tensor,
+    channels: tl.tensor, head_channels: tl.tensor, head_chunks: tl.tensor, tail_chunks: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """For `merge_records`. A group's records are one run of the head's, then one of the tail's."""
+    in_head = tl.minimum(tl.maximum(head_channels - first, 0), group_size)
+    head_records = in_head * head_chunks
+    records = head_records + (group_size - in_head) * tail_chunks
+    head += (image * head_channels + first) * head_chunks * 4
+    tail_first = image * (channels - head_channels) + first + in_head - head_channels
+    tail += (tail_first * tail_chunks - head_records) * 4
+    return head, tail, head_records, records
+
+
+@jit
 def _group_norm_merge_kernel(
     head: tl.tensor, tail: tl.tensor, weight: tl.tensor, bias: tl.tensor, table: tl.tensor,
     head_channels: tl.int32, head_chunks: tl.int32, tail_chunks: tl.int32, group_size: tl.int32,
@@ -53,13 +73,9 @@ def _group_norm_merge_kernel(
 ) -> None:  # fmt: skip
     group, image = tl.program_id(0), tl.program_id(1).to(tl.int64)
     channels, first = tl.num_programs(0) * group_size, group * group_size
-    # A group's records are one run of the head's, then one of the tail's.
-    in_head = tl.minimum(tl.maximum(head_channels - first, 0), group_size)
-    head_records = in_head * head_chunks
-    records = head_records + (group_size - in_head) * tail_chunks
-    head += (image * head_channels + first) * head_chunks * 4
-    tail_first = image * (channels - head_channels) + first + in_head - head_channels
-    tail += (tail_first * tail_chunks - head_records) * 4
+    head, tail, head_records, records = _records_of(
+        head, tail, image, first, group_size, channels, head_channels, head_chunks, tail_chunks
+    )
     if group + image == 0:
         prefetch(weight, channels, 1)
         prefetch(bias, channels, 1)
@@ -105,6 +121,41 @@ def _group_norm_apply_kernel(
     tl.store(y + row * channels + (pixel * channels + channel), normal, inside)
 
 
+@jit
+def _group_norm_apply_by_groups_kernel(
+    head: tl.tensor, tail: tl.tensor, head_moments: tl.tensor, tail_moments: tl.tensor,
+    weight: tl.tensor, bias: tl.tensor, y: tl.tensor,
+    pixels: tl.int32, groups: tl.int32, group_quads: tl.int32, head_quads: tl.int32,
+    head_chunks: tl.int32, tail_chunks: tl.int32, eps: tl.float32, has_silu: tl.int32,
+    next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
+    QUADS: tl.constexpr, RECORDS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program merges one group's moments, and applies them to some of its *quads* of four channels."""
+    image, group, block = tl.program_id(1), tl.program_id(0) % groups, tl.program_id(0) // groups
+    quads = groups * group_quads
+    head_moments, tail_moments, head_records, records = _records_of(
+        head_moments, tail_moments, image.to(tl.int64), group * group_quads * 4, group_quads * 4,
+        quads * 4, head_quads * 4, head_chunks, tail_chunks,
+    )  # fmt: skip
+    index, lane = block * QUADS + tl.arange(0, QUADS)[:, None], tl.arange(0, 4)[None, :]
+    pixel, quad = index // group_quads, group * group_quads + index % group_quads
+    row, inside, in_head = image * pixels + pixel, pixel < pixels, quad < head_quads
+    place = tl.where(in_head, row * head_quads + quad, row * (quads - head_quads) + quad - head_quads)
+    source = tl.where(in_head, head, tail) + (place * 4 + lane)
+    if tl.program_id(0) + image == 0:
+        prefetch(weight, quads * 4, 1)
+        prefetch(bias, quads * 4, 1)
+    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, 256), PDL)
+    await_inputs(PDL)
+    values = tl.load(tl.multiple_of(source, [8, 8]), inside)
+    gain, intercept = tl.load(weight + quad * 4 + lane), tl.load(bias + quad * 4 + lane)
+    size, center, squares = merge_records(head_moments, tail_moments, head_records, records, RECORDS)
+    normal = (values - center) * tl.rsqrt(squares / size + eps) * gain + intercept
+    if has_silu != 0:
+        normal = silu(normal)
+    tl.store(y + (row * quads + quad) * 4 + lane, normal, inside)
+
+
 def normalize(
     head: Tensor,
     head_moments: Tensor,
@@ -131,22 +182,33 @@ def normalize(
         return normalize_reference(
             head, head_moments, tail, tail_moments, weight, bias, groups, eps, silu, unit
         )
-    images, pixels = len(head), positions[1:].numel()
-    head = as_aligned(head)
+    images, pixels, group_size = len(head), positions[1:].numel(), channels // groups
+    y = head.new_empty((*positions, channels), dtype=head.dtype if unit is None else fp8.E4M3)
+    head, weight, bias = map(as_aligned, (head, weight, bias))
+    tail = head if tail is None else as_aligned(tail)
     tail_moments = head_moments if tail_moments is None else tail_moments
+    chunks, request = (head_moments.shape[2], tail_moments.shape[2]), request_for(upcoming)
+    is_small = y.numel() <= MAX_SMALL_ELEMENTS and group_size * max(chunks) <= 2 * SMALL_RECORDS
+    if unit is None and group_size % 4 == 0 and (is_small or dispatch.is_precompiling()):
+        blocks = cdiv(pixels * group_size // 4, BLOCK_QUADS)
+        dispatch.launch(
+            _group_norm_apply_by_groups_kernel, (blocks * groups, images), head.device,
+            head, tail, head_moments, tail_moments, weight, bias, y,
+            pixels, groups, group_size // 4, head_channels // 4, *chunks, float(eps), int(silu), *request,
+            QUADS=BLOCK_QUADS, RECORDS=SMALL_RECORDS, num_warps=8,
+        )  # fmt: skip
+        if not dispatch.is_precompiling():  # Another size may take either way.
+            return y
     table = head.new_empty((images, 2, channels), dtype=torch.float32)
     dispatch.launch(
         _group_norm_merge_kernel, (groups, images), head.device,
-        head_moments, tail_moments, as_aligned(weight), as_aligned(bias), table,
-        head_channels, head_moments.shape[2], tail_moments.shape[2], channels // groups, float(eps),
+        head_moments, tail_moments, weight, bias, table, head_channels, *chunks, group_size, float(eps),
         BLOCK=MERGE_RECORDS, MAX_GROUP_SIZE=MAX_GROUP_SIZE,
     )  # fmt: skip
-    y = head.new_empty((*positions, channels), dtype=head.dtype if unit is None else fp8.E4M3)
     strips = cdiv(head_channels, STRIP) + cdiv(tail_shape[-1], STRIP)
     dispatch.launch(
         _group_norm_apply_kernel, (cdiv(pixels, BLOCK_PIXELS) * strips, images), head.device,
-        head, head if tail is None else as_aligned(tail), table, unit, y,
-        pixels, head_channels // 8, tail_shape[-1] // 8, int(silu), *request_for(upcoming),
+        head, tail, table, unit, y, pixels, head_channels // 8, tail_shape[-1] // 8, int(silu), *request,
         PIXELS=BLOCK_PIXELS, STRIP=STRIP,
     )  # fmt: skip
     return y

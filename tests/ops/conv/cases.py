@@ -174,6 +174,7 @@ ODD_CASES = by_name(
         (moments_norm_call, (1, 23, 17, 40), {"groups": 1, "adds": False, "silu": False, "mean": 1000.0}),
         (moments_norm_call, (1, 33, 31, 136), {"groups": 1, "mean": 300.0}),
         (moments_norm_call, (2, 13, 11, 80), {"groups": 4, "tail": 40}),
+        (moments_norm_call, (2, 13, 11, 80), {"groups": 2, "tail": 40}),  # by groups, one of both maps
     ]
 )
 
@@ -196,6 +197,7 @@ def model_cases(side):
         (patches_call, (2, side // 8, side // 8, 2560), {}),
         (winograd_moments_call, (2, side // 2, side // 2, 640), {}),
         (moments_norm_call, (2, side, side, 640), {"tail": 320}),
+        (moments_norm_call, (2, side // 4, side // 4, 1280), {"tail": 640}),
         (moments_norm_call, (1, 8 * side, 8 * side, 128), {"adds": False}),
     ]
     return by_name(table)

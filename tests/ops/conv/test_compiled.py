@@ -11,6 +11,8 @@ pytest.importorskip("triton")
 from compilefast.ops import dispatch
 from compilefast.ops.conv import conv_plan
 from compilefast.ops.conv.conv_plan import Problem
+from compilefast.ops.norm.moments import measure
+from compilefast.ops.norm.normalize import normalize
 from tests.ops.cases import Draw
 from tests.ops.conv import cases as conv_cases
 from tests.ops.offline import CARDS, compiling_for, resources
@@ -69,3 +71,13 @@ def test_each_fits_the_card_and_waits_for_its_inputs():
 def test_the_plan_is_the_one_that_measured_fastest(images, side, width, expected):
     plan = conv_plan.choose_plan(Problem(images, side, side, width, 1, 9 * width // 64), 132, or_cudnn=True)
     assert (plan and (conv_plan.TILES.index(plan.tile), plan.split)) == expected
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "launches"), [(16, 1280, 1), (32, 640, 1), (64, 640, 2), (16, 960, 2)]
+)
+def test_a_small_map_with_groups_of_whole_quads_is_normalised_in_one_launch(side, channels, launches):
+    x, vector = DRAW(2, side, side, channels), DRAW(channels)
+    with compiling_for(90), mock.patch.object(dispatch, "launch") as launch:
+        normalize(*measure(x), None, None, vector, vector, 32, 1e-5, True)
+    assert launch.call_count == 1 + launches
