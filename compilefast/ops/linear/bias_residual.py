@@ -34,7 +34,8 @@ def bias_residual(x: Tensor, bias: Tensor | None = None, residual: Tensor | None
     if not dispatch.runs_kernel(x, (bias, x.shape[-1:]), (residual, x.shape)):
         return bias_residual_reference(x, bias, residual)
     channels = x.shape[-1]
-    vector = vector_size(x, channels)
+    # Latents and pictures are too small for a vector to matter, and so share one variant.
+    vector = vector_size(x, channels) if channels > 4 else 1
     y = x.new_empty(x.shape)
     dispatch.launch(
         _bias_residual_kernel, (cdiv(x.numel(), BLOCK_VECTORS * vector),), x.device,
