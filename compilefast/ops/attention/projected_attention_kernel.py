@@ -6,7 +6,7 @@ A fourth fetches by TMA. The keys are in two parts, of 64 and 16: descriptors an
 
 from __future__ import annotations
 
-from compilefast.ops.attention.warpgroups import await_slot, claim, new_ring, release
+from compilefast.ops.attention.warpgroups import await_slot, claim, new_barriers, new_ring, release
 from compilefast.ops.gluon_tiles import halves, product_layout, slots_for, zero_sums
 from compilefast.ops.prefetch import prefetch_upcoming
 from compilefast.ops.primitives import await_inputs
@@ -142,8 +142,7 @@ def projected_cross_attention_kernel(
     size, larger = blocks // pieces, blocks % pieces
     first, own = piece * size + gl.minimum(piece, larger), size + gl.where(piece < larger, 1, 0)
     work = gl.program_id(0) // pairs // pieces, first, own, pair * 128, steps
-    landed = gl.allocate_shared_memory(gl.int64, [1, 1], hopper.mbarrier.MBarrierLayout())
-    hopper.mbarrier.init(landed.index(0), count=1)
+    landed = new_barriers(1, 1)
     context = (slots_for(k, 2), slots_for(k_late, 2), slots_for(v, 2), slots_for(v_late, 2)), landed
     shared = slots_for(x, 3 * STAGES), slots_for(weight, STAGES), new_ring(STAGES, 3), context
     softmax = keys, scale_log2
