@@ -78,8 +78,9 @@ def prefetch_upcoming(request: tl.tuple, lanes: tl.tensor, PDL: tl.constexpr) ->
 @jit
 def _prefetch_rows(request: tl.tuple, lanes: tl.tensor, program: tl.tensor, programs: tl.tensor) -> None:
     address, rows, stride, size = request
+    place = lanes % 32 * (lanes.shape[0] // 32) + lanes // 32  # A warp makes its requests one by one.
     for start in range(program, rows, programs * lanes.shape[0]):
-        row = start + lanes.to(tl.int64) * programs
+        row = start + place.to(tl.int64) * programs
         tl.inline_asm_elementwise(
             "{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0;"
             " @wanted cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
