@@ -10,9 +10,8 @@ pytest.importorskip("triton")
 
 from compilefast.ops import dispatch
 from tests.ops import cases
-from tests.ops.offline import CARDS, compiling_for, resources
+from tests.ops.offline import CARDS, compiling_for, first_access, resources
 
-ACCESS = r"ld\.global|st\.global|cp\.async(?!\.bulk\.prefetch)"
 # Of each kernel, the variants that ask most of a card. `size` stands for batch, height and width.
 CALLS = {
     "group_norm": lambda draw, size: cases.group_norm_call(draw, (size % 3 + 1, size, size, 640)),
@@ -54,7 +53,7 @@ def test_fits_the_card_and_moves_16_bytes_at_a_time(name, architecture):
         assert not re.search(r"(ld|st)\.global\.b16", ptx)
     if architecture == 90:
         assert ("wgmma" in ptx) == name.endswith(("_geglu", "attention"))
-        assert ptx.index("griddepcontrol.wait") < re.search(ACCESS, ptx).start()
+        assert ptx.index("griddepcontrol.wait") < first_access(ptx)
     else:
         assert "griddepcontrol" not in ptx
 
