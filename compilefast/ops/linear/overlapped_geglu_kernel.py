@@ -91,11 +91,14 @@ def _packed(value: tl.tensor, gate: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor
 
 @gluon_jit
 def _chunks(tile: tl.tensor) -> tl.tuple:
-    if tile.shape[1] <= 32:
-        chunks: tl.tuple = (tile,)
-    else:
+    """Of 32 columns, or the whole of a narrower tile."""
+    if tile.shape[1] == 128:
         left, right = halves(tile)
-        chunks = _chunks(left) + _chunks(right)
+        chunks: tl.tuple = halves(left) + halves(right)
+    elif tile.shape[1] == 64:
+        chunks = halves(tile)
+    else:
+        chunks = (tile,)
     return chunks
 
 
