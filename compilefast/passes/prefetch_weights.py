@@ -27,7 +27,7 @@ PRODUCTS = (
     conv,
     conv_gemm,
 )
-# Each takes `upcoming`. The two products among them ask once they have their own operands.
+# Each takes `upcoming`.
 ASKERS = (layer_norm, normalize, winograd_input, cross_attention, projected_cross_attention, linear_geglu)
 
 

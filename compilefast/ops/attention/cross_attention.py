@@ -95,6 +95,7 @@ def _cross_attention_kernel(
     BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, VECTOR: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` holds the queries if DEPTH is 0, and otherwise what `weight` projects to them."""
+    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, 2 * BLOCK_M), PDL)
     head, block = tl.program_id(0) % heads, tl.program_id(0) // heads
     blocks = tl.cdiv(queries, BLOCK_M)
     batch = (block // blocks).to(tl.int64)
@@ -127,8 +128,6 @@ def _cross_attention_kernel(
         keys_late_rest = load_block(k_late, has_late, MAIN, REST, HEAD)
         values_early_rest = load_block(v_early, has_early, MAIN, REST, HEAD)
         values_late_rest = load_block(v_late, has_late, MAIN, REST, HEAD)
-
-    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, 2 * BLOCK_M), PDL)
 
     scores_early = tl.dot(q, keys_early.T)
     scores_late = tl.dot(q, keys_late.T)

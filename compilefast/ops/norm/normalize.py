@@ -97,6 +97,7 @@ def _group_norm_apply_kernel(
     next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
     PIXELS: tl.constexpr, STRIP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, 128), PDL)
     image, channels = tl.program_id(1).to(tl.int64), (head_vectors + tail_vectors) * 8
     head_strips = tl.cdiv(head_vectors * 8, STRIP)
     strips = head_strips + tl.cdiv(tail_vectors * 8, STRIP)
@@ -109,7 +110,6 @@ def _group_norm_apply_kernel(
     row, pixel = image * pixels + first_pixel, tl.arange(0, PIXELS)[:, None]
     inside = (pixel < pixels - first_pixel) & (column < width)
     source = tl.where(in_head, head, tail) + row * width + (pixel * width + column)
-    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, 128), PDL)
     await_inputs(PDL)
     values = tl.load(tl.multiple_of(source, [16, 16]), inside)
     scale = tl.load(table + 2 * image * channels + channel, column < width)
