@@ -12,7 +12,13 @@ from torch import Tensor, nn
 
 from compilefast.counters import Counters
 from compilefast.engines.examiner import Examiner
-from compilefast.engines.fallback import Original, Refusal, run_or_fall_back, runs_in_eager
+from compilefast.engines.fallback import (
+    Original,
+    Refusal,
+    inner_modules_in_eager,
+    run_or_fall_back,
+    runs_in_eager,
+)
 from compilefast.engines.fused import FusedEngine
 from compilefast.engines.inductor import InductorEngine
 from compilefast.engines.interception import innermost_slot, intercepted
@@ -100,8 +106,10 @@ class Component:
         kwargs: Keywords,
         refusal: str | None = None,
     ) -> Any:
-        if runs_in_eager():
-            return forward(*args, **kwargs)
+        # A hook that calls the model again finds the stand-ins of the call that it is a part of.
+        if runs_in_eager() or (self._regions and self._regions.are_running_here):
+            with inner_modules_in_eager():
+                return forward(*args, **kwargs)
         if not refusal and len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
             parts = self._role.passes(module, args[0])
             if len(parts) > 1 and self._is_plain(module, args[0]):

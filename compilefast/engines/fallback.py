@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from compilefast.counters import Counters
@@ -37,6 +37,15 @@ class Original:
             self._result = self._function()
             self.has_run, self.has_failed = True, False
         return self._result
+
+    def put_within(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        function = self._function
+
+        def within() -> Any:
+            with context():
+                return function()
+
+        self._function = within
 
 
 class Refusal(NamedTuple):

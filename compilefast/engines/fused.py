@@ -75,6 +75,8 @@ class FusedEngine:
         call = self.examiner.as_recorded(module, snapshot, given)
         if snapshot.weights.layers:
             occasion = replace(occasion, terms=FRUGAL)
+        if snapshot.paused:
+            return self._with_pauses(module, snapshot, call, original, occasion)
         key = self.examiner.key(snapshot, call, occasion.terms)
         if not original.has_run and (program := self._runner.find(key, snapshot.weights, call)):
             result = run_again(self._runner, program, snapshot.weights, call, occasion)
@@ -82,6 +84,11 @@ class FusedEngine:
             return result
         with garbage_collection_paused():
             return self._first_call(module, call, original, occasion)
+
+    def _with_pauses(
+        self, module: nn.Module, snapshot: Snapshot, call: Call, original: Original, occasion: Occasion
+    ) -> Any:
+        raise Obstructed(snapshot.why_paused)
 
     def _on_trust(self, key: Key, snapshot: Snapshot, call: Call, occasion: Occasion) -> Program | None:
         """A program that is safe to run before the module is checked, if there is one."""
@@ -122,11 +129,14 @@ class FusedEngine:
             key = self.examiner.key(snapshot, call, occasion.terms)
         record = functools.partial(self.examiner.record, module, snapshot, occasion.terms.shares_blocks)
         result = run_first(self._runner, key, record, snapshot.weights, call, original, occasion)
+        self._recorded(key, snapshot, cause, started)
+        return result
+
+    def _recorded(self, key: Key, snapshot: Snapshot, cause: str, started: float) -> None:
         self._history.ran(key, snapshot, is_replay=False)
         self._counters.log_recording(
             f"{self._path}: {cause}" if self._path else cause, time.perf_counter() - started
         )
-        return result
 
     def _replayed(self, key: Key, snapshot: Snapshot, call: Call) -> None:
         self.examiner.settled(call)

@@ -5,6 +5,7 @@ A region that is refused is split in turn, so one call finds the parts that work
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -17,8 +18,8 @@ from torch.nn.parameter import is_lazy
 from compilefast.counters import Counters
 from compilefast.engines.examiner import Examiner
 from compilefast.engines.fallback import Original, Refusal, refusal_of, runs_in_eager
-from compilefast.engines.fused import FusedEngine
 from compilefast.engines.interception import Handler, Slot, innermost_slot, intercepted, outermost_slot
+from compilefast.engines.pausing import PausingEngine
 from compilefast.engines.role import Moves, Role
 from compilefast.engines.tally import Tally
 from compilefast.guard.arguments import describe_call
@@ -51,7 +52,7 @@ class _Place:
 
     path: str
     size: int
-    engine: FusedEngine | None = None
+    engine: PausingEngine | None = None
     children: list[tuple[str, nn.Module | None]] | None = None  # as they were when `parts` were chosen
     parts: list[tuple[nn.Module, "_Place"]] = field(default_factory=list)
     # The loop in which it could not be recorded, and why. It is not asked again until the next.
@@ -66,7 +67,10 @@ class Regions:
         self._counters = counters
         self._is_fp8 = options.precision == "fp8"
         self._share: float | None = None
-        self._rules = Rules(role, options.trust, allows_holes=True, allows_hooks=False, allows_views=True)
+        self._thread: int | None = None
+        self._rules = Rules(
+            role, options.trust, allows_holes=True, allows_hooks=False, allows_views=True, allows_pauses=True
+        )
         self._runner = Runner(options, counters, lock)
         self._surroundings = Surroundings()  # as the programs are shared, so is what they depend on
         self._places: weakref.WeakKeyDictionary[nn.Module, _Place] = weakref.WeakKeyDictionary()
@@ -82,14 +86,21 @@ class Regions:
         lets_go = self._role.moves_weights(module) is Moves.REPLACED_EACH_CALL
         visit = _Visit(replace(occasion, terms=terms), tally, has_custom_wrapper(module), lets_go)
         try:
+            self._thread = threading.get_ident()
             result = self._split(module, self._place(module, ""), original, visit)
         except torch.OutOfMemoryError:  # It cannot be made again, but the next call need not fail too.
             for device in {weight.device for weight in module.parameters() if weight.is_cuda}:
                 make_room(device)
             raise
+        finally:
+            self._thread = None
         if tally.regions:
             self._counters.note("regions", tally.describe(refusal.reason))
         return result, tally.failure or (refusal if tally.share < _LEAST_SHARE else None)
+
+    @property
+    def are_running_here(self) -> bool:
+        return self._thread == threading.get_ident()
 
     def has_parts(self, module: nn.Module) -> bool:
         visit = _Visit(Occasion(), Tally(), False)
@@ -206,6 +217,8 @@ class Regions:
             else:
                 tally.fused += place.size
                 tally.regions.append(place.path)
+                for name, size, reason in engine.paused:
+                    tally.ran_in_python(f"{place.path}.{name}", size, reason)
                 return result
             tally.refused[place.path] = refusal.reason
             tally.failure = tally.failure or (refusal if refusal.is_failure else None)
@@ -219,9 +232,9 @@ class Regions:
         finally:
             engine.examiner.after_call(module, visit.lets_go)
 
-    def _new_engine(self, path: str) -> FusedEngine:
+    def _new_engine(self, path: str) -> PausingEngine:
         examiner = Examiner(self._role, self._rules, self._surroundings, is_region=True)
-        return FusedEngine(self._role, examiner, self._runner, self._counters, path)
+        return PausingEngine(self._role, examiner, self._runner, self._counters, path, self._rules)
 
 
 def _size(module: nn.Module) -> int:

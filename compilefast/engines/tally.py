@@ -24,6 +24,12 @@ class Tally:
     def share(self) -> float:
         return self.fused / max(1, self.fused + self.in_python)
 
+    def ran_in_python(self, path: str, size: int, reason: str) -> None:
+        """For a layer within a region."""
+        self.fused -= size
+        self.in_python += size
+        self.refused[path] = reason
+
     def describe(self, cause: str) -> str:
         """`cause` is why the whole could not be replayed."""
         by_reason: dict[str, list[str]] = defaultdict(list)

@@ -74,6 +74,7 @@ class Routine:
         self._returned = [register_of(node).index for node in returned]
         for index in last_reader.keys() - set(self._returned):
             last_reader[index].released.append(index)
+        self.reads = {index for index in (*last_reader, *self._returned) if index >= 0}  # places in the list
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         values: list[Any] = [*tensors, *[None] * len(self._calls)]

@@ -9,6 +9,8 @@ so its address never changes.
 | weights | all that depends on weights alone, and one for what is as lasting | while its slots hold that |
 | conditioning | each set of conditioning inputs that something depends on | the same |
 | step | each `Depth`, before and after the late inputs | if deep, at a cached step; if tabled, when found |
+
+A pause is a segment of the step by itself, and divides the others.
 """
 
 import operator
@@ -18,6 +20,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -32,6 +35,7 @@ from compilefast.graph.nodes import (
     spec,
     stage,
 )
+from compilefast.graph.pauses import is_pause
 from compilefast.graph.recipes import recipes_of
 from compilefast.graph.routine import Routine
 
@@ -74,6 +78,7 @@ class Label(NamedTuple):
     reads: tuple[int, ...] = ()  # the conditioning inputs that it depends on
     is_late: bool = False
     depth: Depth = Depth.BEFORE
+    piece: int = 0  # odd for a pause
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +87,18 @@ class Segment:
     routine: Routine
     slots: list[int]  # that it fills, by their numbers
     results: slice  # where in the list its return values go
+    specs: list[Spec]  # of those
 
     def __call__(self, tensors: list[Any]) -> list[Tensor]:
-        tensors[self.results] = results = self.routine(tensors)
+        results = self.routine(tensors)
+        if self.is_pause:  # They are someone else's, and later segments may write to their operands.
+            results = [each.clone(memory_format=torch.contiguous_format) for each in results]
+        tensors[self.results] = results
         return results
+
+    @property
+    def is_pause(self) -> bool:
+        return self.label.piece % 2 == 1
 
 
 @dataclass(frozen=True)
@@ -102,6 +115,10 @@ class Stages:
     def has_opening(self) -> bool:
         """Whether some of the step can start before the late inputs have come."""
         return len({each.label.is_late for each in self.segments if each.label.stage is Stage.STEP}) == 2
+
+    @property
+    def has_pauses(self) -> bool:
+        return self.segments[-1].label.piece > 0
 
     def with_room(self, tensors: Sequence[Tensor]) -> list[Any]:
         """The list that the segments work on, from placeholders, constants and slots."""
@@ -138,9 +155,8 @@ def split(graph: Graph, weights: int, kept: Collection[Stage], late: Collection[
         handed_on = [node for node in passed if labels[node] == label and node not in positions]
         returned: Any = output.args[0] if label == order[-1] else handed_on
         results = slice(len(positions), len(positions) + len(returned))
-        segments.append(
-            Segment(label, Routine(members[label], positions, set(slots), returned), filled, results)
-        )
+        routine = Routine(members[label], positions, set(slots), returned)
+        segments.append(Segment(label, routine, filled, results, list(map(spec, returned))))
         positions |= {node: results.start + index for index, node in enumerate(handed_on)}
     looked_up = [node for node in slots if labels[node].depth is Depth.TABLED]
     step = [node for node in work if stage(node) is Stage.STEP and node.target is not operator.getitem]
@@ -152,8 +168,12 @@ def split(graph: Graph, weights: int, kept: Collection[Stage], late: Collection[
         recipes=recipes_of(slots, placeholders[:weights]),
         step_ops=dict(Counter(map(op_name, step))),
         on_one_gpu=_on_one_gpu([node for node in work if stage(node) is not Stage.CONSTANT])
-        and not any(has_effects(node) and not getattr(node.target, "is_capturable", False) for node in work),
+        and not any(map(_prevents_capture, work)),
     )
+
+
+def _prevents_capture(node: Node) -> bool:
+    return has_effects(node) and not is_pause(node) and not getattr(node.target, "is_capturable", False)
 
 
 def _outlives_call(node: Node, label: Label) -> bool:
@@ -182,15 +202,19 @@ def _labels(nodes: list[Node], output: Node, inputs: list[Node], late: Collectio
         index for index, node in enumerate(inputs) if node in timely and stage(node) is Stage.CONDITIONING
     ]
     table = Label(Stage.STEP, -1, tuple(read), depth=Depth.TABLED)
+    pauses = 0
     for node in nodes:
-        if node.target is operator.getitem:
+        if is_pause(node):
+            pauses += 1
+            labels[node] = Label(Stage.STEP, piece=2 * pauses - 1)
+        elif node.target is operator.getitem:
             labels[node] = labels[node.all_input_nodes[0]]
         elif stage(node) is Stage.STEP and node in timely:
             labels[node] = table
         elif stage(node) is Stage.STEP:
             is_deep = features and (node not in shallow or node.target is cached)
             depth = Depth.DEEP if is_deep else Depth.AFTER if node in after else Depth.BEFORE
-            labels[node] = Label(Stage.STEP, is_late=node in waiting, depth=depth)
+            labels[node] = Label(Stage.STEP, is_late=node in waiting, depth=depth, piece=2 * pauses)
         elif stage(node) is Stage.WEIGHTS and node in beyond_weights:
             labels[node] = Label(Stage.WEIGHTS, breadth=1)
         elif stage(node) is not Stage.CONDITIONING:

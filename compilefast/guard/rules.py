@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,10 @@ class Library:
         """Whether the layer fetches, casts or unpacks its weights at each call, and does nothing else."""
         return False
 
+    def gives_like_its_input(self, layer: nn.Module) -> bool:
+        """Whether the layer, whatever its helpers, is expected to return one tensor like its first."""
+        return False
+
     def view_of(self, layer: nn.Module, parts: dict[str, Any]) -> View | None:
         """For an adapter's layer that it knows well. `parts` are its attributes."""
         return None
@@ -63,6 +68,9 @@ class Rules:
     # A library's hook may leave its findings with a caller, so that has to be in the recording too.
     allows_hooks: bool = True
     allows_views: bool = False
+    allows_pauses: bool = False
+    # The classes of helpers that have done more, in a pause, than compute a result.
+    meddlers: weakref.WeakSet[type] = field(default_factory=weakref.WeakSet, compare=False)
 
     @property
     def takes_views(self) -> bool:
@@ -71,6 +79,19 @@ class Rules:
 
     def is_hole(self, layer: nn.Module) -> bool:
         return self.allows_holes and self.library.holds_own_weights(layer) and not forward_hooks(layer)
+
+    def why_paused(self, layer: nn.Module) -> str | None:
+        """If a program can stop at this layer for its helpers' custom code, that code."""
+        helpers = self.library.helpers_of(layer)
+        # A rehearsal could not take back what vouched code does.
+        if not helpers or not self.allows_pauses or self.trusted or self.has_meddled(layer):
+            return None
+        return why_custom(helpers, ()) if self.library.gives_like_its_input(layer) else None
+
+    def has_meddled(self, layer: nn.Module) -> bool:
+        return bool(self.meddlers) and any(
+            type(each) in self.meddlers for each in self.library.helpers_of(layer)
+        )
 
     def why_not_around(self, layer: nn.Module, vouched: Collection[types.CodeType]) -> str | None:
         """Against what runs around an inner layer's `forward`."""
@@ -83,7 +104,7 @@ class Rules:
     def why_not_inside(self, layer: nn.Module, vouched: Collection[types.CodeType]) -> str | None:
         if isinstance(layer, torch.jit.ScriptModule):
             return f"a submodule is compiled on its own ({type(layer).__name__})"
-        code = type(layer).forward, *self.library.helpers_of(layer)
+        code = type(layer).forward, *(() if self.why_paused(layer) else self.library.helpers_of(layer))
         return self.library.why_unsupported(layer) or why_custom(code, vouched)
 
 

@@ -14,18 +14,30 @@ from torch import nn
 
 from compilefast.guard.references import Identities, References
 from compilefast.guard.rules import Rules
+from compilefast.guard.saved import Saved
 from compilefast.guard.values import Held, key_of
 from compilefast.guard.walk import Walk, ignored_on, own_names_of
 from compilefast.runtime.scales import Scales
 from compilefast.runtime.weights import Weights
 from compilefast.torch_internals import MODULE_CONTENTS, MODULE_HOOKS
 
+_MOST_PAUSES = 20  # All of the module is checked after each, so with more its parts are faster.
+
 
 class Snapshot:
     def __init__(self, module: nn.Module, rules: Rules | None = None) -> None:
         rules = rules or Rules()
         walk = Walk(module, rules)
-        self.refusal = walk.refusal  # what rules a recording out, whatever a call would run
+        may_pause = rules.allows_pauses and walk.has_custom_code and not walk.refusal
+        self.paused = list(filter(rules.why_paused, module.modules())) if may_pause else []
+        self.why_paused = rules.why_paused(self.paused[0]) if self.paused else None
+        self.kinds_paused_for = {
+            type(each) for layer in self.paused for each in rules.library.helpers_of(layer)
+        }
+        self.saved = Saved(walk.holders if self.paused else ())
+        # What rules a recording out, whatever a call would run.
+        is_too_much = len(self.paused) > _MOST_PAUSES or module in self.paused
+        self.refusal = self.why_paused if is_too_much else walk.refusal
         self.vouched = walk.vouched
         self.rows, self.tensor_rows = walk.rows, walk.tensor_rows
         self.has_custom_code = walk.has_custom_code

@@ -56,6 +56,11 @@ class LibraryRole(Role):
     def helpers_of(self, layer: nn.Module) -> Iterable[Any]:
         return [vars(layer)["processor"]] if "processor" in vars(layer) else ()
 
+    def gives_like_its_input(self, layer: nn.Module) -> bool:
+        """Joint attention returns a pair, and some models' attention another width."""
+        is_joint = getattr(layer, "add_k_proj", None) is not None
+        return not is_joint and getattr(layer, "out_dim", None) in (None, getattr(layer, "query_dim", None))
+
     def prepare(self, module: nn.Module, call: Call) -> None:
         _install_output_hooks(module, call.arguments[1])
         if call.tensors:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compilefast.graph.nodes import Spec, Stage
 from compilefast.graph.stages import Depth, Label, Segment
-from compilefast.runtime.buffers import Buffers, copy_all, layout_of
+from compilefast.runtime.buffers import Buffers, allocate, copy_all, layout_of
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import CudaGraph, capture, why_no_graphs
 from compilefast.runtime.loop import Branch
@@ -34,6 +34,20 @@ def can_capture(program: Program, call: Call) -> bool:
     return bool(is_on_gpu) and not why_no_graphs()
 
 
+class _StaticPause:
+    """Between two CUDA graphs: it reads where the first has written, and writes where the second reads."""
+
+    def __init__(self, segment: Segment, tensors: list[Any]) -> None:
+        self._routine = segment.routine
+        self._tensors: list[Any] = [
+            each if n in segment.routine.reads else None for n, each in enumerate(tensors)
+        ]
+        self.outputs = [allocate(spec, torch.contiguous_format) for spec in segment.specs]
+
+    def replay(self) -> None:
+        copy_all(self.outputs, self._routine(self._tensors))
+
+
 class Execution:
     def __init__(
         self, program: Program, call: Call, occasion: Occasion, buffers: Buffers, use_graphs: bool
@@ -43,6 +57,7 @@ class Execution:
         self.wants_capture = use_graphs and can_capture(program, call)
         self.shortfall = program.why_no_kernels  # why it runs slower than it should
         self.runs = 0
+        self._pauses: dict[Segment, _StaticPause] = {}
         self._static_outputs: list[Tensor] = []
         self._buffers = buffers
         self._derived_as_of: tuple[object, int] | None = None
@@ -103,18 +118,23 @@ class Execution:
         return outputs
 
     def capture(self, weights: list[Tensor], call: Call, site: OwnStream, sibling: CudaGraph | None) -> None:
-        tensors, graphs = self._tensors(weights, call), {}
+        tensors, graphs, pauses = self._tensors(weights, call), {}, {}
         for segment in self.program.stages.segments:
-            sibling, outputs = capture(functools.partial(segment, tensors), site, sibling)
-            graphs[segment] = sibling
-        self.graphs, self._static_outputs = graphs, outputs
+            if segment.is_pause:
+                pauses[segment] = _StaticPause(segment, tensors)
+                outputs = pauses[segment].outputs
+            else:
+                sibling, outputs = capture(functools.partial(segment, tensors), site, sibling)
+                graphs[segment] = sibling
+            tensors[segment.results] = outputs
+        self.graphs, self._pauses, self._static_outputs = graphs, pauses, outputs
         self.wants_capture, self.shortfall = False, self.program.why_no_kernels
 
     def replay_last_segment(self) -> None:
         self.graphs[self.program.stages.segments[-1]].replay()
 
     def drop_graphs(self, captures_again: bool) -> None:
-        self.graphs, self._static_outputs = {}, []
+        self.graphs, self._pauses, self._static_outputs = {}, {}, []
         self.wants_capture, self.runs = captures_again, 0
 
     def own_tensors(self) -> list[Tensor]:
@@ -123,7 +143,7 @@ class Execution:
     def _launch(self, tensors: list[Any] | None, segment: Segment) -> list[Tensor]:
         if tensors is not None:
             return segment(tensors)
-        self.graphs[segment].replay()
+        (self._pauses if segment.is_pause else self.graphs)[segment].replay()
         return self._static_outputs
 
     def _holds(self, segment: Segment, mark: object) -> bool:

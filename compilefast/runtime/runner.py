@@ -117,6 +117,7 @@ class Runner:
             and bool(execution.graphs)
             and not execution.shortfall
             and not program.written_inputs
+            and not program.stages.has_pauses
             and weights.are_in_place()
         )
 

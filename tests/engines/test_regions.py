@@ -83,10 +83,12 @@ class Counting(AttnProcessor2_0):
 def test_explain_names_the_parts_and_the_cause_of_each_split():
     model = compilefast.compile(unet())
     model.down_blocks[0].attentions[0].transformer_blocks[0].attn2.set_processor(Counting())
+    hooked(model.down_blocks[0].attentions[0].transformer_blocks[0].norm1, [])
     with torch.no_grad():
         step(model)
-    summary, fused, in_python = notes_of(model).splitlines()
-    assert "by regions" in summary and "Counting.__call__" in summary
+    summary, fused, for_hook, in_python = notes_of(model).splitlines()
+    assert "by regions" in summary and "hooked.<locals>.before" in summary
+    assert "down_blocks.0.attentions.0," in for_hook and "hooked.<locals>.before" in for_hook
     assert "up_blocks.* (2)" in fused and "transformer_blocks.0.attn1" in fused
     assert "transformer_blocks.0.attn2" in in_python and "Counting.__call__" in in_python
 
@@ -178,6 +180,21 @@ def test_a_hook_may_patch_a_region_in_the_middle_of_a_call():
         yield step(model), step(model), step(model), seen
 
     assert tell(story).fast_calls == 3
+
+
+def test_a_hook_may_call_the_model_again_as_a_part_of_its_call():
+    def story(accelerate):
+        model, inner = accelerate(unet(), strict=True), []
+
+        def once(*_):
+            handle.remove()
+            inner.append(step(model))
+
+        handle = model.down_blocks[0].resnets[0].conv1.register_forward_hook(once)
+        yield step(model), step(model), inner
+
+    stats = tell(story)
+    assert stats.calls == stats.fast_calls == 2
 
 
 def test_what_a_hook_keeps_is_not_overwritten_later(device_with_graphs):
