@@ -79,6 +79,8 @@ _INTERPRETER = Card((9, 0), 4)  # It takes Hopper's paths, with small grids.
 class GluonKernel(StrEnum):
     SELF_ATTENTION = "self-attention"
     FP8_MATMUL = "FP8 matrix product"
+    CROSS_ATTENTION = "cross-attention"
+    GEGLU = "GEGLU product"
 
 
 class PlainKernel(StrEnum):

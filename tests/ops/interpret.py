@@ -30,7 +30,7 @@ def runs():
         "trial-attention-cubic": run_cubic_attention,
         "trial-attention-72": partial(run_trial, self_attention.trial, 72),
         "trial-attention-128": partial(run_trial, self_attention.trial, 128),
-        "trial-projected-attention": partial(run_trial, projected_attention.trial, "projected"),
+        "trial-projected-attention": partial(run_trial, projected_attention.trial),
         "trial-fp8-grouped": partial(run_trial, fp8_linear.trial, False, True),
         "trial-fp8-gated": partial(run_trial, fp8_linear.trial, True, False),
         "trial-fp8-to-e4m3": partial(run_trial, fp8_linear.e4m3_trial, dtype=E4M3),

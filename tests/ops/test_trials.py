@@ -129,7 +129,7 @@ def test_a_plain_kernel_is_tried_on_any_release_and_needs_no_gluon(kernel, hoppe
 
 def test_without_gluon_its_kernels_are_off_where_the_card_could_run_them(hopper, monkeypatch):
     monkeypatch.setattr(dispatch, "GLUON_FAILURE", "no Gluon")
-    assert dispatch.kernels_off(FIRST) == {"self-attention": "no Gluon", "FP8 matrix product": "no Gluon"}
+    assert dispatch.kernels_off(FIRST) == {kernel.value: "no Gluon" for kernel in GluonKernel}
     assert "no Gluon" in fp8_linear.why_slow(FIRST)
     monkeypatch.setattr(dispatch, "card", lambda device: dispatch.Card((8, 9), 128))
     assert dispatch.kernels_off(FIRST) == {} and fp8_linear.why_slow(FIRST) is None

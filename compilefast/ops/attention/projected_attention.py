@@ -31,11 +31,11 @@ def is_taken(x: Tensor, head_size: int) -> bool:
         head_size == HEAD_SIZE
         and x.shape[-1] >= MIN_DEPTH
         and x.shape[-1] % 8 == 0  # Rows are moved in whole 16-byte units.
-        and trials.admits(dispatch.GluonKernel.SELF_ATTENTION, x.device, trial, x.dtype, "projected")
+        and trials.admits(dispatch.GluonKernel.CROSS_ATTENTION, x.device, trial, x.dtype)
     )
 
 
-def trial(device: torch.device, dtype: torch.dtype, _: str) -> Iterator[trials.Outcome]:
+def trial(device: torch.device, dtype: torch.dtype) -> Iterator[trials.Outcome]:
     """Pieces of each size, an odd head, and a last block and a last step that are not full."""
     x, weight, k, v = trials.random_operands((1, 300, 392), (192, 392), (1, 77, 192), (1, 77, 192))
     operands = [operand.to(dtype) for operand in (x, weight / 20, k, v)]

@@ -43,9 +43,7 @@ def choose_tile(rows: int, width: int, multiprocessors: int) -> Tile:
 
 
 def is_taken(x: Tensor) -> bool:
-    return x.shape[-1] >= MIN_DEPTH and trials.admits(
-        dispatch.GluonKernel.FP8_MATMUL, x.device, trial, x.dtype
-    )
+    return x.shape[-1] >= MIN_DEPTH and trials.admits(dispatch.GluonKernel.GEGLU, x.device, trial, x.dtype)
 
 
 def launch(x: Tensor, weight: Tensor, bias: Tensor | None, upcoming: Upcoming | None) -> Tensor:
