@@ -1,5 +1,7 @@
 """NCCL inside CUDA graphs, with ranks that share one card. That shows results, and nothing about speed."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import compilefast
 from compilefast import Parallel
 from compilefast.bench.models import build, call_kwargs
+from compilefast.bench.worker.blocks import convert_to_fp32
 from tests.parallel.pipelines import distance, image, tiny
 from tests.parallel.ranks import on_ranks
 
@@ -39,8 +42,10 @@ def errors(rank, name, parallel, device, is_tiny, depth):
             if rank == 0:
                 eager = result(model, call)
                 wide = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, call)
-                exact = result(model.float(), wide)
+                convert_to_fp32(model)  # a transformer block by block, so that FLUX leaves room for the ranks
+                exact = result(model, wide)
                 del model
+                gc.collect()
                 model, call = denoiser_and_call(name, device, is_tiny, depth)
             torch.cuda.empty_cache()
         dist.barrier()
