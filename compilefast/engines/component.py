@@ -204,13 +204,14 @@ class Component:
             return FRUGAL
         is_split = isinstance(self._engine, SplitEngine)  # A split has to see every op.
         in_loop, is_offloaded = self._role.timestep is not None, moves is Moves.EACH_IMAGE
-        # A VAE's kernels outlast their launches, and a graph would hold its gigabytes for good. An
-        # offloaded model would capture one for each image, and its encoder would never replay it.
-        has_no_graphs = self._role.is_vae_half or (is_offloaded and not in_loop)
+        # A large decode's graph would hold gigabytes for good, and an offloaded model captures one for each
+        # image. An offloaded encoder would never replay it, and ranks have to choose alike.
+        is_costly = self._role.is_vae_half or is_offloaded
+        has_no_graphs = not in_loop and (is_offloaded or (is_costly and is_split))
         return Terms(
             in_loop,
             derived_share=_DERIVED_SHARE_IF_OFFLOADED if is_offloaded else math.inf,
-            graphs="never" if has_no_graphs else "if short" if is_offloaded and not is_split else "always",
+            graphs="never" if has_no_graphs else "if short" if is_costly and not is_split else "always",
             step_cache=self._options.step_cache if self._role.is_unet else 1,
             shares_blocks=in_loop and not self._role.is_unet and not is_split,
         )

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
+from compilefast.graph.nodes import arguments, aten, shape
+
 
 def dense(tensor: Tensor) -> Tensor:
     """A node that calls this stands for a value laid out in the order of its dimensions."""
@@ -31,7 +33,7 @@ class _Call(NamedTuple):
 class Routine:
     """Computes `work`, and whatever else that needs, from a list that has the nodes of `positions`.
 
-    The results of `stored` nodes are copied into their places in that list.
+    The results of `stored` nodes go into their places in that list.
     """
 
     def __init__(
@@ -50,10 +52,10 @@ class Routine:
                 registers[node] = _Register(positions[node]) if node in positions else add(node)
             return registers[node]
 
-        def add(node: Node) -> _Register:
+        def add(node: Node, target: Any = None, **more: _Register) -> _Register:
             sources = [register_of(source) for source in node.all_input_nodes]
             args, kwargs = map_arg((node.args, node.kwargs), registers.__getitem__)  # type: ignore[arg-type]
-            return append(node.target, args, kwargs, sources)
+            return append(target or node.target, args, {**kwargs, **more}, sources)
 
         def append(target: Any, args: Any, kwargs: Any, sources: list[_Register]) -> _Register:
             is_nested = bool(kwargs) or any(map(_holds_register, args))
@@ -65,12 +67,16 @@ class Routine:
             return _Register(call.result)
 
         for node in work:
-            is_only_stored = node in stored and node.target is dense  # one copy does for both
-            value = register_of(node.all_input_nodes[0]) if is_only_stored else add(node)
-            registers[node] = _Register(positions[node]) if is_only_stored else value
-            if node in stored:
-                pair = [_Register(positions[node]), value]
-                append(Tensor.copy_, tuple(pair), {}, pair)
+            if node not in stored:
+                registers[node] = add(node)
+                continue
+            place = _Register(positions[node])
+            if writer := _writer_of(node):
+                add(node, writer, out=place)
+            else:  # For `dense`, one copy does for both.
+                value = register_of(node.all_input_nodes[0]) if node.target is dense else add(node)
+                append(Tensor.copy_, (place, value), {}, [value])
+            registers[node] = place
         self._returned = [register_of(node).index for node in returned]
         for index in last_reader.keys() - set(self._returned):
             last_reader[index].released.append(index)
@@ -90,6 +96,14 @@ class Routine:
             for index in released:
                 values[index] = None
         return [values[index] for index in self._returned]
+
+
+def _writer_of(node: Node) -> Any:
+    """Most stored values are packed weights, sums of biases or a prompt's projections, and need no copy."""
+    if node.target is aten.linear.default:  # This form would round before it adds a bias.
+        return aten.linear.out if arguments(node)[2] is None and len(shape(node)) > 1 else None
+    writers: dict[Any, Any] = {aten.cat.default: aten.cat.out, aten.add.Tensor: aten.add.out}
+    return writers.get(node.target)
 
 
 def _holds_register(arg: Any) -> bool:

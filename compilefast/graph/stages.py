@@ -81,6 +81,9 @@ class Label(NamedTuple):
     piece: int = 0  # odd for a pause
 
 
+DERIVED = Label(Stage.WEIGHTS)  # of the segment that makes the derived weights
+
+
 @dataclass(frozen=True, eq=False)
 class Segment:
     label: Label
@@ -110,6 +113,7 @@ class Stages:
     recipes: list[bytes]  # for each slot
     step_ops: dict[str, int]
     on_one_gpu: bool
+    read_directly: frozenset[int]  # the weights that some segment reads, other than that for derived ones
 
     @property
     def has_opening(self) -> bool:
@@ -169,6 +173,13 @@ def split(graph: Graph, weights: int, kept: Collection[Stage], late: Collection[
         step_ops=dict(Counter(map(op_name, step))),
         on_one_gpu=_on_one_gpu([node for node in work if stage(node) is not Stage.CONSTANT])
         and not any(map(_prevents_capture, work)),
+        read_directly=frozenset(
+            place
+            for each in segments
+            if each.label != DERIVED
+            for place in each.routine.reads
+            if place < weights
+        ),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from compilefast.graph.nodes import Spec, Stage
-from compilefast.graph.stages import Depth, Label, Segment
+from compilefast.graph.stages import DERIVED, Depth, Segment
 from compilefast.runtime.buffers import Buffers, allocate, copy_all, layout_of
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import CudaGraph, capture, why_no_graphs
@@ -21,7 +21,7 @@ from compilefast.runtime.table import Table
 
 # Each has its own copy of what depends on the conditioning. Any further ones take turns at the last.
 _MOST_BRANCHES = 3
-_DERIVED = Label(Stage.WEIGHTS)
+_MOST_SETS_OF_ADAPTERS = 16
 
 
 def lane_of(occasion: Occasion) -> int:
@@ -58,12 +58,14 @@ class Execution:
         self.shortfall = program.why_no_kernels  # why it runs slower than it should
         self.runs = 0
         self._pauses: dict[Segment, _StaticPause] = {}
+        self._addresses = b""
+        self._spare_graphs: dict[bytes, CudaGraph] = {}  # for derived weights, by the weights' addresses
         self._static_outputs: list[Tensor] = []
         self._buffers = buffers
         self._derived_as_of: tuple[object, int] | None = None
         # Derived weights are shared by a module's sizes and branches, and inputs of the step by everyone.
         stages, lane = program.stages, (occasion.owner, lane_of(occasion))
-        derived = {n for each in stages.segments if each.label == _DERIVED for n in each.slots}
+        derived = {n for each in stages.segments if each.label == DERIVED for n in each.slots}
         slots = [
             ((occasion.owner,) if number in derived else lane, spec, torch.contiguous_format)
             for number, spec in enumerate(stages.slots)
@@ -74,6 +76,21 @@ class Execution:
         ]
         taken = buffers.take([*slots, *inputs])
         self._slots, self._inputs = taken[: len(slots)], taken[len(slots) :]
+
+    def point_at(self, addresses: bytes) -> None:
+        """Those of all weights. Another LoRA's change no graph but that which makes the derived weights."""
+        before, self._addresses = self._addresses, addresses
+        segment = next((each for each in self.program.stages.segments if each.label == DERIVED), None)
+        if addresses == before or not self.graphs or segment is None:
+            return
+        if graph := self.graphs.pop(segment, None):
+            self._spare_graphs[before] = graph
+        if graph := self._spare_graphs.pop(addresses, None):
+            self.graphs[segment] = graph
+        else:
+            self.wants_capture, self.runs = True, 0
+        if len(self._spare_graphs) > _MOST_SETS_OF_ADAPTERS:
+            del self._spare_graphs[next(iter(self._spare_graphs))]
 
     def run(
         self,
@@ -88,7 +105,6 @@ class Execution:
         marks = occasion.branch.mark_conditioning(call)
         stale = [i for i, held in enumerate(self._inputs) if i not in marks or held.mark is not marks[i]]
         tensors = None if self.graphs else self._tensors(weights, call)
-        launch = functools.partial(self._launch, tensors)
         kept = [
             (segment, mark)
             for segment in self.program.stages.segments
@@ -108,18 +124,23 @@ class Execution:
             stale, step = [index for index in stale if index in call.late], step[len(opening) :]
         self._copy_in(call, stale, marks)
         for segment, mark in kept:
-            self._fill(segment, mark, launch)
+            own = None if segment in self.graphs else tensors or self._tensors(weights, call)
+            self._fill(segment, mark, functools.partial(self._launch, own))
         if step[0].label.depth is Depth.TABLED:
             mark = self.program, weights_mark, *(marks[index] for index in step[0].label.reads)
             step = step[1:] if self._look_up(step[0], mark, weights, call, occasion.branch) else step
-        outputs = [launch(segment) for segment in step][-1]
+        outputs = [self._launch(tensors, segment) for segment in step][-1]
         if occasion.terms.step_cache > 1 and not is_cached and (features := self._features()) is not None:
             occasion.branch.features = self.program, features.clone()
         return outputs
 
     def capture(self, weights: list[Tensor], call: Call, site: OwnStream, sibling: CudaGraph | None) -> None:
-        tensors, graphs, pauses = self._tensors(weights, call), {}, {}
+        """Those segments that have no graph yet."""
+        tensors, graphs, pauses = self._tensors(weights, call), dict(self.graphs), dict(self._pauses)
+        last, static_outputs = self.program.stages.segments[-1], self._static_outputs
         for segment in self.program.stages.segments:
+            if segment in graphs or segment in pauses:
+                continue
             if segment.is_pause:
                 pauses[segment] = _StaticPause(segment, tensors)
                 outputs = pauses[segment].outputs
@@ -127,14 +148,15 @@ class Execution:
                 sibling, outputs = capture(functools.partial(segment, tensors), site, sibling)
                 graphs[segment] = sibling
             tensors[segment.results] = outputs
-        self.graphs, self._pauses, self._static_outputs = graphs, pauses, outputs
+            static_outputs = outputs if segment is last else static_outputs
+        self.graphs, self._pauses, self._static_outputs = graphs, pauses, static_outputs
         self.wants_capture, self.shortfall = False, self.program.why_no_kernels
 
     def replay_last_segment(self) -> None:
         self.graphs[self.program.stages.segments[-1]].replay()
 
     def drop_graphs(self, captures_again: bool) -> None:
-        self.graphs, self._pauses, self._static_outputs = {}, {}, []
+        self.graphs, self._spare_graphs, self._pauses, self._static_outputs = {}, {}, {}, []
         self.wants_capture, self.runs = captures_again, 0
 
     def own_tensors(self) -> list[Tensor]:
@@ -148,11 +170,11 @@ class Execution:
 
     def _holds(self, segment: Segment, mark: object) -> bool:
         # A UNet has hundreds of derived weights, and nothing but `_fill` writes to those.
-        if segment.label == _DERIVED and self._derived_as_of == (mark, self._buffers.fills):
+        if segment.label == DERIVED and self._derived_as_of == (mark, self._buffers.fills):
             return True
         recipes, slots = self.program.stages.recipes, self._slots
         holds = all(slots[n].mark == mark and slots[n].recipe == recipes[n] for n in segment.slots)
-        if holds and segment.label == _DERIVED:
+        if holds and segment.label == DERIVED:
             self._derived_as_of = mark, self._buffers.fills
         return holds
 

@@ -17,7 +17,9 @@ from compilefast.runtime.weights import Weights
 class Key(NamedTuple):
     program: Program
     owner: Hashable
-    addresses: bytes | None  # None for one that keeps nothing, and so serves weights wherever they are
+    # Of the weights that it reads directly, so a merged LoRA's are not among them. None for one that keeps
+    # nothing, and so serves weights wherever they are.
+    addresses: bytes | None
 
 
 class _Entry(NamedTuple):
@@ -30,6 +32,7 @@ class Executions:
 
     def __init__(self, lock: ProcessLock) -> None:
         self.on_departure: dict[Hashable, weakref.WeakMethod[Callable[[], None]]] = {}  # by owner
+        self.have_seen_weights_leave = False
         self._lock = lock
         self._entries: OrderedDict[Key, _Entry] = OrderedDict()
 
@@ -43,7 +46,8 @@ class Executions:
     def keep(self, execution: Execution, weights: Weights, occasion: Occasion, most: int) -> None:
         key = _key(execution.program, weights, occasion)
         if key not in self._entries:
-            self._entries[key] = _Entry({}, self._sentinel(key, weights) if key.addresses else None)
+            is_bound = key.addresses is not None and weights.tensors
+            self._entries[key] = _Entry({}, self._sentinel(key, weights) if is_bound else None)
         self._entries[key].lanes[lane_of(occasion)] = execution
         self._entries.move_to_end(key)
         if len(self._entries) > most:
@@ -61,6 +65,7 @@ class Executions:
             if (executions := reference()) and (lock := executions._lock()).acquire(blocking=False):
                 try:
                     executions._entries.pop(key, None)
+                    executions.have_seen_weights_leave = True
                     if tell := executions.on_departure.get(key.owner, lambda: None)():
                         tell()
                 finally:
@@ -72,4 +77,5 @@ class Executions:
 
 
 def _key(program: Program, weights: Weights, occasion: Occasion) -> Key:
-    return Key(program, occasion.owner, None if occasion.terms is FRUGAL else weights.addresses)
+    addresses = None if occasion.terms is FRUGAL else weights.addresses_of(program.stages.read_directly)
+    return Key(program, occasion.owner, addresses)

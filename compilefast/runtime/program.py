@@ -22,8 +22,9 @@ from compilefast.runtime.binding import Binding
 from compilefast.runtime.kernels import prepare_kernels
 from compilefast.runtime.memory import budget_by_rule
 
-# What the fastest cards compute while Python launches one kernel, about 30 microseconds.
-_OPERATIONS_IN_A_LAUNCH = 2e10
+# What the fastest cards compute while Python launches one kernel, about 50 microseconds.
+_OPERATIONS_IN_A_LAUNCH = 4e10
+_PRODUCTS = (aten.linear.default, aten.conv2d.default, aten.conv3d.default)
 
 # As `run_passes`, but it is also given the placeholders of the call's inputs.
 Rewrite = Callable[[Graph, list[Node], Collection[str]], dict[str, int]]
@@ -70,7 +71,7 @@ def build_program(
         placeholders[len(weights) + index].meta["is_conditioning"] = True
     if caches_steps:
         mark_deep_features(recording.graph)
-    operations = sum(map(_operations, calls_to(recording.graph, aten.linear.default, aten.conv2d.default)))
+    operations = sum(map(_operations, calls_to(recording.graph, *_PRODUCTS)))
     skip = skipped_passes(options, in_loop)
     if rewrite:
         rewrites = rewrite(recording.graph, placeholders[len(weights) :][: len(inputs)], skip)

@@ -145,7 +145,12 @@ class Runner:
             self._executions.keep(execution, weights, occasion, self.programs.most * self._sets_of_weights)
             # Where weights come and go, a capture waits until they have come back once. One that found
             # no memory is tried again, at ever longer intervals.
-            is_due = execution.runs >= min(self._sets_of_weights, 2) and execution.runs.bit_count() == 1
+            come_and_go = self._sets_of_weights > 1 or (
+                self._executions.have_seen_weights_leave
+                and occasion.terms.graphs == "if short"
+                and not occasion.terms.in_loop
+            )
+            is_due = execution.runs >= 1 + come_and_go and execution.runs.bit_count() == 1
             if execution.wants_capture and is_due:
                 self._capture(execution, weights, call)
         if execution.shortfall:
@@ -197,6 +202,7 @@ class Runner:
     ) -> list[Tensor]:
         if execution.program.device:
             self._wait_for_last_stream(execution.program.device)
+        execution.point_at(weights.addresses)
         binding = execution.program.binding
         scales, were_written = binding.load(weights, call)
         mark, self.reused_weights = occasion.branch.mark_weights(occasion.owner, weights, scales)

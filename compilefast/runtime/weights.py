@@ -42,7 +42,14 @@ class Weights:
         self.devices = [tensor.device for tensor in tensors]
         self.pointers = self._facts[Tensor.data_ptr]
         self.addresses = array.array("Q", self.pointers).tobytes() + self.ranks
+        self._addresses_of: dict[frozenset[int], bytes] = {}
         self._versioned = not any(map(Tensor.is_inference, tensors))
+
+    def addresses_of(self, places: frozenset[int]) -> bytes:
+        if places not in self._addresses_of:
+            chosen = (pointer for place, pointer in enumerate(self.pointers) if place in places)
+            self._addresses_of[places] = array.array("Q", chosen).tobytes()
+        return self._addresses_of[places]
 
     def where_they_are_now(self) -> "Weights":
         return Weights(self.tensors, self.layers, self.scales, self.low_rank)

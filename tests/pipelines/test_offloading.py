@@ -9,9 +9,11 @@ import torch
 
 import compilefast
 from compilefast.guard.walk import Walk
+from compilefast.runtime import program
 from compilefast.runtime.buffers import Buffer
 from tests.pipelines.transformers import assert_all_fast, deepened, distance, latents
 from tests.pipelines.twins import TOLERANCE, image, tiny
+from tests.runtime import pretend_graphs
 
 gpu = pytest.mark.gpu
 
@@ -107,11 +109,26 @@ def test_derived_weights_and_graphs_go_when_the_weights_do(device_with_graphs):
     expected = image(pipe)
     before = compilefast.stats(pipe)
     assert our_buffers() > others
-    for module in (pipe.unet, pipe.text_encoder):
+    for module in (pipe.unet, pipe.text_encoder, pipe.vae):
         for weight in module.parameters():
             weight.data = weight.data.clone()  # as a move to another device does
     assert our_buffers() == others
     assert torch.equal(image(pipe), expected) and compilefast.stats(pipe).compiles == before.compiles
+
+
+def test_only_a_short_decode_has_a_graph_and_not_one_for_each_move_of_its_weights(monkeypatch):
+    pretend_graphs.install(monkeypatch)
+    decoder, latent = tiny("sd15").vae.decoder, torch.randn(1, 4, 4, 4)
+    compilefast.compile(decoder.requires_grad_(False))
+    for _ in range(3):
+        decoder(latent)
+        decoder.double().float()  # as SDXL's pipeline does at each image
+    assert compilefast.stats(decoder).captures == 1
+    decoder(latent), decoder(latent)
+    assert compilefast.stats(decoder).captures == 2
+    monkeypatch.setattr(program, "_OPERATIONS_IN_A_LAUNCH", 1)
+    decoder(latent[..., :2]), decoder(latent[..., :2])
+    assert compilefast.stats(decoder).captures == 2
 
 
 def test_a_large_buffer_is_not_kept_behind_either():

@@ -10,6 +10,8 @@ from peft import LoraConfig, get_peft_model
 import compilefast
 from compilefast.api import component_reports
 from compilefast.bench.models import ip_adapter
+from compilefast.graph.stages import DERIVED
+from compilefast.runtime import execution
 from tests.conformance.building import make, moved
 from tests.conformance.inputs import Draw
 from tests.conformance.likeness import differences
@@ -63,6 +65,17 @@ def test_another_lora_of_the_same_layers_whatever_its_name_and_rank(twins):
         weigh("a"),
         lambda pipe: (unload(pipe), load(adapter("sd15", 3, targets, rank=2), "c")(pipe)),
     )
+
+
+def test_another_lora_captures_only_the_merge_and_a_known_one_nothing(twins, monkeypatch):
+    pair = twins("sd15")
+    pair.apply(load(adapter("sd15", 1), "a"))
+    pair.check()
+    captured, capture = [], execution.capture
+    monkeypatch.setattr(execution, "capture", lambda run, *more: captured.append(run) or capture(run, *more))
+    check_free(pair, load(adapter("sd15", 2), "b"), weigh("a"), weigh("b"), weigh("a"))
+    has_graphs = pair.stats.captures > 0
+    assert [run.func.label for run in captured] == [DERIVED] * has_graphs
 
 
 @pytest.mark.slow
