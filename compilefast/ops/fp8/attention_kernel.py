@@ -221,7 +221,9 @@ def fp8_attention_kernel(
     landing = new_slots(v, LEAD + 1)
     v_slots = gl.allocate_shared_memory(k.dtype, [STAGES, 64, 128], ROWS)
     ones = gl.allocate_shared_memory(k.dtype, [8, 128], ROWS)
-    ones.store(to_e4m3(gl.full([8, 128], 1.0, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))))
+    # By their bits. The `ptxas` of Triton 3.6 fills half of a converted constant from another register.
+    bits = gl.full([8, 128], 0x38, gl.uint8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    ones.store(bits.to(gl.float8e4nv, bitcast=True))
     q_ring, ring, transposed = new_ring(LEAD + 1, GROUPS), new_ring(STAGES, GROUPS), new_barriers(STAGES, 1)
     shared = q_slots, k_slots, v_slots, ones, q_ring, ring, transposed
     hopper.fence_async_shared()
