@@ -80,7 +80,6 @@ class GluonKernel(StrEnum):
     SELF_ATTENTION = "self-attention"
     FP8_MATMUL = "FP8 matrix product"
     CROSS_ATTENTION = "cross-attention"
-    GEGLU = "GEGLU product"
 
 
 class PlainKernel(StrEnum):

@@ -70,7 +70,6 @@ PASSES = (
     _load("fp8.fp8_blocks:quantize_blocks", loop_only=True, fp8_only=True),
     # It hides linear layers from any that would follow.
     _load("attention.joint_projections:project_in_place"),
-    _load("prefetch_weights:prefetch_weights", loop_only=True),
 )
 # What `disable` takes. The last five change what happens around the graph, or below it.
 PASS_NAMES = (

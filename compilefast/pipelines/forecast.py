@@ -23,9 +23,6 @@ from compilefast.pipelines.sketches import Attention, Layers, Sketch, Turn, empt
 from compilefast.runtime.kernels import kernel_calls
 from compilefast.runtime.program import skipped_passes
 
-COMPILES_FROM_SKETCHES = True
-# On Hopper, cuDNN compiles each kind of attention at its first use, and keeps it in the driver's cache.
-PREPARES_LIBRARY_ATTENTION = True
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -68,10 +65,11 @@ def _plan_for(module: Any, upcasts: bool) -> Plan | None:
 
 def _errands(target: weakref.ref[Any], device: torch.device, cache: Cache) -> Iterator[Callable[[], Any]]:
     plans = [plan for plan in plans_for(target()) if not ledger.has(cache, plan.name)]
-    if plans and COMPILES_FROM_SKETCHES:
+    if plans:
         pool.current().start(pool.MOST_HELPERS)
         yield functools.partial(_compile_ahead, plans, device, cache)
-    if PREPARES_LIBRARY_ATTENTION and cache.architecture >= 90 and _is_attention_frugal():
+    # On Hopper, cuDNN compiles each kind of attention at its first use, and keeps it in the driver's cache.
+    if cache.architecture >= 90 and _is_attention_frugal():
         # One kernel serves all sizes of a kind.
         kinds = {
             (plan.dtype, each.head_size, each.keys % 128 == 0): each

@@ -13,8 +13,6 @@ from compilefast.ops.dispatch import allows_hopper_kernels
 from compilefast.ops.precompile import compile_kernels, is_kernel_op
 from compilefast.runtime.buffers import allocate
 
-SKIPS_KNOWN_KINDS = True
-
 _prepared: set[Hashable] = set()
 
 
@@ -24,7 +22,7 @@ def prepare_kernels(graph: Graph) -> None:
     If it then launches another after all, that launch compiles it.
     """
     kinds = {node: _kind(node) for node in graph.nodes if is_kernel_op(node.target)}
-    if new := [node for node, kind in kinds.items() if not (SKIPS_KNOWN_KINDS and kind in _prepared)]:
+    if new := [node for node, kind in kinds.items() if kind not in _prepared]:
         compile_kernels(kernel_calls(new), again=kernel_calls(new))
         _prepared.update(kinds.values())
 

@@ -9,7 +9,6 @@ import re
 import sys
 import traceback
 from functools import partial
-from unittest import mock
 
 import torch
 
@@ -17,8 +16,7 @@ from compilefast.ops import trials
 from compilefast.ops.attention import projected_attention, self_attention
 from compilefast.ops.conv import plain_conv
 from compilefast.ops.fp8 import E4M3, attention, fp8_linear
-from compilefast.ops.linear import overlapped_geglu, plain_geglu
-from tests.ops.attention.cases import self_attention_call
+from compilefast.ops.linear import plain_geglu
 from tests.ops.cases import RANDOM_CASES, Draw, check_kernel
 from tests.ops.catalog import ODD_CASES
 
@@ -27,7 +25,6 @@ def runs():
     """Name -> function that raises if it fails. An offset of 8 keeps vectors aligned, and 1 forces a copy."""
     table = {
         "trial-attention": partial(run_trial, self_attention.trial, 40),
-        "trial-attention-cubic": run_cubic_attention,
         "trial-attention-72": partial(run_trial, self_attention.trial, 72),
         "trial-attention-128": partial(run_trial, self_attention.trial, 128),
         "trial-projected-attention": partial(run_trial, projected_attention.trial),
@@ -37,7 +34,6 @@ def runs():
         "trial-fp8-attention": partial(run_trial, attention.trial, dtype=E4M3),
         "trial-plain-fp8-grouped": partial(run_trial, fp8_linear.plain_trial, False, True),
         "trial-plain-fp8-gated": partial(run_trial, fp8_linear.plain_trial, True, False),
-        "trial-overlapped-geglu": partial(run_trial, overlapped_geglu.trial),
         "trial-plain-geglu": partial(run_trial, plain_geglu.trial),
         "trial-plain-conv": partial(run_trial, plain_conv.trial, torch.float16, 128),
         "trial-plain-fp8-conv": partial(run_trial, plain_conv.trial, E4M3, 64),
@@ -46,7 +42,7 @@ def runs():
         table[f"{name}-fp16"] = partial(run_case, case, torch.float16, (8, 0, 8, 1)[index % 4])
         # The tensor cores would round fp32 operands, so these leave them to PyTorch.
         if name in ODD_CASES and not re.search(
-            "attention|conv|fp8|moments|plain|linear_gated|overlapped|wide", name.split("-")[0]
+            "attention|conv|fp8|moments|plain|linear_gated|wide", name.split("-")[0]
         ):
             table[f"{name}-fp32"] = partial(run_case, case, torch.float32, (0, 8)[index % 2])
     return table
@@ -64,12 +60,6 @@ def run_trial(trial, *variant, dtype=torch.float16):
     outcomes = list(trial(torch.device("cpu"), dtype, *variant))
     failure = trials.why_wrong(each._replace(tolerance=each.tolerance / 1.6) for each in outcomes)
     assert outcomes and failure is None, failure
-
-
-def run_cubic_attention():
-    """With all of the exponentials by the polynomial, attention is still as accurate as PyTorch's."""
-    with mock.patch.dict(self_attention.TILES, {64: self_attention.TILES[64]._replace(cubic=8)}):
-        check_kernel(self_attention_call(Draw("cpu", torch.float16), 1, 200, 1, 64, 4.0))
 
 
 def failure_of(run):

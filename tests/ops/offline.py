@@ -70,11 +70,6 @@ def resources(kernel):
     return int(registers), int(stack)
 
 
-def first_access(ptx):
-    """Where a kernel first reads or writes global memory. A prefetch does neither."""
-    return re.search(r"ld\.global|st\.global|cp\.async(?!\.bulk\.prefetch)", ptx).start()
-
-
 def sums_of_unset_registers(kernel):
     """The ptxas of Triton 3.6 can lose the start of a Hopper product's descriptor, and add to garbage."""
     written, found = set(), []

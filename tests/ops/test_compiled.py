@@ -1,16 +1,14 @@
 """Each kernel compiled for real cards, with the tiles that its launcher picks. Needs no GPU."""
 
 import re
-from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from compilefast.ops import dispatch
 from tests.ops import cases
-from tests.ops.offline import CARDS, compiling_for, first_access, resources
+from tests.ops.offline import CARDS, compiling_for, resources
 
 # Of each kernel, the variants that ask most of a card. `size` stands for batch, height and width.
 CALLS = {
@@ -29,8 +27,7 @@ CALLS = {
 
 
 def kernels_of(name, architecture, size=64):
-    """Those that stand in for a Gluon kernel included, which has tests of its own."""
-    with compiling_for(architecture) as kernels, mock.patch.object(dispatch, "GLUON_FAILURE", "no Gluon"):
+    with compiling_for(architecture) as kernels:
         CALLS[name](cases.Draw("meta", torch.float16), size)()
     assert kernels
     return set(kernels)
@@ -53,7 +50,7 @@ def test_fits_the_card_and_moves_16_bytes_at_a_time(name, architecture):
         assert not re.search(r"(ld|st)\.global\.b16", ptx)
     if architecture == 90:
         assert ("wgmma" in ptx) == name.endswith(("_geglu", "attention"))
-        assert ptx.index("griddepcontrol.wait") < first_access(ptx)
+        assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", ptx).start()
     else:
         assert "griddepcontrol" not in ptx
 

@@ -34,9 +34,9 @@ def launched(architecture, *calls):
     ("call", "cards"),
     [
         (linear_geglu_call(DRAW, (8192, 320)), RTX_AND_A100),
-        (linear_geglu_call(DRAW, (2048, 1280)), RTX_AND_A100),
-        (linear_geglu_call(DRAW, (2048, 1536)), []),
-        (linear_geglu_call(DRAW, (2048, 1280), width=72), []),  # Its second tile would be nearly empty.
+        (linear_geglu_call(DRAW, (2048, 640)), RTX_AND_A100),
+        (linear_geglu_call(DRAW, (2048, 1280)), []),
+        (linear_geglu_call(DRAW, (2048, 640), width=72), []),  # Its second tile would be nearly empty.
         (linear_geglu_call(Draw("meta", torch.float32), (8192, 320)), []),
         (conv_call(DRAW, (1, 512, 512, 128), 128), RTX_AND_A100),
         (conv_call(DRAW, (1, 512, 512, 256), 128), []),

@@ -45,7 +45,7 @@ def test_a_pipeline_is_forecast_once_for_each_cache_and_through_nobodys_code(cac
     monkeypatch.setattr(precompile, "forecasts", type(precompile.forecasts)())
     monkeypatch.setattr(dispatch, "_probed", {GPU: None})
     monkeypatch.setattr(pool, "current", mock.Mock())
-    monkeypatch.setattr(forecast, "PREPARES_LIBRARY_ATTENTION", False)
+    monkeypatch.setattr(forecast, "_is_attention_frugal", lambda: False)
     pipe = pipelines.build("sd15", "cpu", torch.float16, tiny=True)
     (errand,) = errands()
     assert [plan.sketch.turn for plan in forecast.plans_for(pipe)] == list(Turn)

@@ -17,11 +17,9 @@ from torch import Tensor
 from compilefast.ops import dispatch, fp8
 from compilefast.ops.attention import projected_attention
 from compilefast.ops.operands import as_rows, cdiv, next_power_of_2, vector_size
-from compilefast.ops.prefetch import Upcoming, prefetch_upcoming, request_for
 from compilefast.ops.primitives import await_inputs, to_e4m3
 from compilefast.ops.toolchain import jit, tl
 
-FUSES_WIDE_PROJECTIONS = True
 MAX_KEYS = 80
 MAX_HEAD_SIZE = 160
 
@@ -90,12 +88,10 @@ def _cross_attention_kernel(
     x: tl.tensor, x_stride: tl.int64, weight: tl.tensor, weight_stride: tl.int64,
     k: tl.tensor, k_stride: tl.int64, v: tl.tensor, v_stride: tl.int64, y: tl.tensor,
     queries: tl.int32, keys: tl.int32, heads: tl.int32, scale_log2: tl.float32,
-    next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
     HEAD: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, DEPTH: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, VECTOR: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` holds the queries if DEPTH is 0, and otherwise what `weight` projects to them."""
-    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, 2 * BLOCK_M), PDL)
     head, block = tl.program_id(0) % heads, tl.program_id(0) // heads
     blocks = tl.cdiv(queries, BLOCK_M)
     batch = (block // blocks).to(tl.int64)
@@ -149,37 +145,29 @@ def _cross_attention_kernel(
         store_block(y_rows, inside, mixed_rest * inverse, MAIN, HEAD)
 
 
-def cross_attention(
-    q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float, upcoming: Upcoming | None = None
-) -> Tensor:
+def cross_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
     if not _fits(q, None, k, v, heads) or q.shape[-1] != k.shape[-1]:
         return cross_attention_reference(q, k, v, heads, scale)
-    return _launch(q, None, k, v, heads, scale, upcoming)
+    return _launch(q, None, k, v, heads, scale)
 
 
 def projected_cross_attention(
-    x: Tensor,
-    weight: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: int,
-    scale: float,
-    upcoming: Upcoming | None = None,
+    x: Tensor, weight: Tensor, k: Tensor, v: Tensor, heads: int, scale: float
 ) -> Tensor:
     """`cross_attention` of q = linear(x, weight)."""
     if _fits(x, weight, k, v, heads):
         head_size = k.shape[-1] // heads
-        if FUSES_WIDE_PROJECTIONS and projected_attention.is_taken(x, head_size):
-            return projected_attention.launch(x, weight, k, v, scale, upcoming)
+        if projected_attention.is_taken(x, head_size):
+            return projected_attention.launch(x, weight, k, v, scale)
         if fuses_projection(x.shape[-1], head_size) and not split_head(head_size)[1]:
-            return _launch(x, weight, k, v, heads, scale, upcoming)
-    return cross_attention(F.linear(x, weight), k, v, heads, scale, upcoming)
+            return _launch(x, weight, k, v, heads, scale)
+    return cross_attention(F.linear(x, weight), k, v, heads, scale)
 
 
 def fp8_cross_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
     """`cross_attention` in e4m3. Each output is a weighted mean of `v`, which must be within e4m3's range."""
     if _fits(q, None, k, v, heads) and q.shape[-1] == k.shape[-1] and fp8.runs_kernel(q):
-        return _launch(q, None, k, v, heads, scale, None, fp8.E4M3)
+        return _launch(q, None, k, v, heads, scale, fp8.E4M3)
     return cross_attention_reference(q, k, v, heads, scale).clamp(-fp8.E4M3_MAX, fp8.E4M3_MAX).to(fp8.E4M3)
 
 
@@ -211,7 +199,6 @@ def _launch(
     v: Tensor,
     heads: int,
     scale: float,
-    upcoming: Upcoming | None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     batch, queries, depth = x.shape
@@ -225,7 +212,7 @@ def _launch(
     dispatch.launch(
         _cross_attention_kernel, (batch * cdiv(queries, tiles.queries) * heads,), x.device,
         *(part for tensor in (x, weight, k, v) for part in as_rows(tensor, vector, unread)),
-        y, queries, keys, heads, scale * math.log2(math.e), *request_for(upcoming),
+        y, queries, keys, heads, scale * math.log2(math.e),
         HEAD=head_size, MAIN=main, REST=rest, DEPTH=0 if weight is None else depth,
         BLOCK_M=tiles.queries, BLOCK_K=tiles.depth, VECTOR=vector,
         num_warps=tiles.warps, num_stages=tiles.stages,

@@ -12,7 +12,6 @@ from torch import Tensor
 from compilefast.ops import dispatch, trials
 from compilefast.ops.attention.projected_attention_kernel import projected_cross_attention_kernel
 from compilefast.ops.operands import as_tma_operand, cdiv, swizzled_blocks
-from compilefast.ops.prefetch import Upcoming, request_for
 
 HEAD_SIZE = BLOCK_QUERIES = STEP = 64
 GROUPS = 3
@@ -44,13 +43,12 @@ def trial(device: torch.device, dtype: torch.dtype) -> Iterator[trials.Outcome]:
     expected = F.scaled_dot_product_attention(q, k, v, scale=0.125).transpose(1, 2).flatten(2)
     x, weight, k, v = (operand.to(device) for operand in operands)
     for multiprocessors in (trials.MULTIPROCESSORS, 10):
-        yield trials.Outcome(launch(x, weight, k, v, 0.125, None, multiprocessors), expected)
+        yield trials.Outcome(launch(x, weight, k, v, 0.125, multiprocessors), expected)
 
 
 def launch(
-    x: Tensor, weight: Tensor, k: Tensor, v: Tensor, scale: float, upcoming: Upcoming | None,
-    multiprocessors: int | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor, weight: Tensor, k: Tensor, v: Tensor, scale: float, multiprocessors: int | None = None
+) -> Tensor:
     images, queries, depth = x.shape
     pairs, blocks = cdiv(len(weight), 2 * HEAD_SIZE), cdiv(queries, BLOCK_QUERIES)
     pieces = choose_pieces(images * pairs, blocks, multiprocessors or dispatch.card(x.device).multiprocessors)
@@ -62,6 +60,6 @@ def launch(
         projected_cross_attention_kernel, (images * pieces * pairs,), x.device,
         *(swizzled_blocks(tensor, tensor.shape, tensor.stride(), [*rows, STEP]) for tensor, rows in boxes),
         pairs, blocks, pieces, cdiv(depth, STEP), k.shape[1], scale * math.log2(math.e),
-        *request_for(upcoming), STAGES=STAGES, num_warps=4, maxnreg=128,
+        STAGES=STAGES, num_warps=4, maxnreg=128,
     )  # fmt: skip
     return y

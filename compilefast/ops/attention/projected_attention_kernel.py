@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from compilefast.ops.attention.warpgroups import await_slot, claim, new_barriers, new_ring, release
 from compilefast.ops.gluon_tiles import halves, product_layout, slots_for, zero_sums
-from compilefast.ops.prefetch import prefetch_upcoming
 from compilefast.ops.primitives import await_inputs
 from compilefast.ops.toolchain import gl, gluon_jit, hopper, sync_warps, tl, tma_load, tma_store
 
@@ -29,7 +28,7 @@ def _fetch_context(sources: tl.tuple, context: tl.tuple, image: tl.tensor, chann
 
 
 @gluon_jit
-def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple, request: tl.tuple, PDL: tl.constexpr) -> None:
+def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple, PDL: tl.constexpr) -> None:
     """The other warpgroups touch no global memory until they have what this one fetches."""
     x, weight, context_sources = sources
     x_slots, weight_slots, ring, context = shared
@@ -45,7 +44,6 @@ def _fetch(sources: tl.tuple, shared: tl.tuple, work: tl.tuple, request: tl.tupl
                     tma_load(x, corner, landed, x_slots.index(slot * 3 + group))
                 if step == weight_slots.shape[0] - 1:  # The ring is full, so this holds nothing up.
                     _fetch_context(context_sources, context, image, channel)
-    prefetch_upcoming(request, gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), PDL)
 
 
 @gluon_jit
@@ -133,9 +131,7 @@ def projected_cross_attention_kernel(
     x: tl.tensor, weight: tl.tensor, y: tl.tensor,
     k: tl.tensor, k_late: tl.tensor, v: tl.tensor, v_late: tl.tensor,
     pairs: tl.int32, blocks: tl.int32, pieces: tl.int32, steps: tl.int32, keys: tl.int32,
-    scale_log2: tl.float32,
-    next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
-    STAGES: tl.constexpr, PDL: tl.constexpr,
+    scale_log2: tl.float32, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """An image's `blocks` are cut into `pieces`. There are at least as many steps as stages."""
     pair, piece = gl.program_id(0) % pairs, gl.program_id(0) // pairs % pieces
@@ -146,11 +142,10 @@ def projected_cross_attention_kernel(
     context = (slots_for(k, 2), slots_for(k_late, 2), slots_for(v, 2), slots_for(v_late, 2)), landed
     shared = slots_for(x, 3 * STAGES), slots_for(weight, STAGES), new_ring(STAGES, 3), context
     softmax = keys, scale_log2
-    request = next_address, next_rows, next_stride, next_size
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_fetch, ((x, weight, (k, k_late, v, v_late)), shared, work, request, PDL)),
+            (_fetch, ((x, weight, (k, k_late, v, v_late)), shared, work, PDL)),
             (_attend, (y, shared, work, softmax, 0)),
             (_attend, (y, shared, work, softmax, 1)),
             (_attend, (y, shared, work, softmax, 2)),

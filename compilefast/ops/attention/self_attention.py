@@ -30,7 +30,6 @@ class Tiles(NamedTuple):
     query_stages: int
     key_stages: int
     value_stages: int
-    cubic: int = 0  # The eighths of the exponentials that a polynomial computes.
 
 
 # By head size. Two warpgroups could take 80 too, but that would be one more kernel for SD1.5 to compile.
@@ -208,7 +207,7 @@ def _launch(
         images, heads, k.shape[1], pieces,
         choose_pieces(images // 2 * heads, queries, tiles.groups, multiprocessors), *_scaling(scale), queries,
         HEAD=head_size, GROUPS=tiles.groups, Q_STAGES=tiles.query_stages, K_STAGES=tiles.key_stages,
-        V_STAGES=tiles.value_stages, CUBIC=tiles.cubic, VERDICTS=VERDICTS,
+        V_STAGES=tiles.value_stages, VERDICTS=VERDICTS,
         num_warps=4, maxnreg=128 if tiles.groups == 3 else 168,
     )  # fmt: skip
     return y

@@ -189,31 +189,14 @@ def _rate(top: tl.tensor, scaling: tl.tuple) -> tl.tensor:
 
 
 @gluon_jit
-def _cubic_exp2(x: tl.tensor) -> tl.tensor:
-    """2^x to within 1e-4, a fifth of fp16's rounding, with no use of the special function unit."""
-    x = gl.maximum(x, -125.0)
-    shifted = x + 1.5 * 2**23  # Its last bits are the whole number nearest to x.
-    rest = x - (shifted - 1.5 * 2**23)
-    cubic = 1.0 + rest * (0.69328297 + rest * (0.24221137 + rest * 0.05500896))
-    bits = cubic.to(gl.int32, bitcast=True) + (shifted.to(gl.int32, bitcast=True) << 23)
-    return bits.to(gl.float32, bitcast=True)
-
-
-@gluon_jit
-def _odds(scores: tl.tensor, rate: tl.tensor, peak: tl.tensor, CUBIC: tl.constexpr) -> tl.tensor:
-    """CUBIC eighths of the keys take a polynomial. Which those are is known for each register."""
-    powers = gl.fma(scores, rate[:, None], -1.0 * peak[:, None])
-    odds = gl.exp2(powers)
-    if CUBIC > 0:
-        key = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-        odds = gl.where(((key & 56) < 8 * CUBIC)[None, :], _cubic_exp2(powers), odds)
-    return odds
+def _odds(scores: tl.tensor, rate: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    return gl.exp2(gl.fma(scores, rate[:, None], -1.0 * peak[:, None]))
 
 
 @gluon_jit
 def _attend_block(
     q: tl.tuple, shared: tl.tuple, count: tl.tensor, keys: tl.tensor, scaling: tl.tuple,
-    GROUP: tl.constexpr, GROUPS: tl.constexpr, HEAD: tl.constexpr, CUBIC: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, HEAD: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Each step's softmax runs while the tensor cores mix the values of the step before."""
     _, k_slots, _, _, rings = shared
@@ -229,7 +212,7 @@ def _attend_block(
     top = gl.max(scores, 1)
     rate = _rate(top, scaling)
     peak = top * rate
-    exact_odds = _odds(scores, rate, peak, CUBIC)
+    exact_odds = _odds(scores, rate, peak)
     total = _lane_sums(exact_odds)
     odds = gl.convert_layout(exact_odds.to(DTYPE), ODDS)
     mixed: tl.tuple = (_zeros(q[0].shape[0], q[0].shape[1]),)
@@ -251,7 +234,7 @@ def _attend_block(
         higher = gl.maximum(peak, top * rate)
         shrink = gl.exp2(peak - higher)
         peak = higher
-        exact_odds = _odds(scores, rate, peak, CUBIC)
+        exact_odds = _odds(scores, rate, peak)
         total *= gl.convert_layout(shrink, gl.SliceLayout(1, total.type.layout))[:, None]
         total += _lane_sums(exact_odds)
         # This wait is a loop, which keeps ptxas from moving the wait below it ahead of the softmax.
@@ -301,7 +284,7 @@ def _store(results: tl.tuple, block: tl.tuple, corner: tl.tuple, GROUP: tl.const
 @gluon_jit
 def _attend(
     results: tl.tuple, shared: tl.tuple, work: tl.tuple, scaling: tl.tuple,
-    GROUP: tl.constexpr, GROUPS: tl.constexpr, HEAD: tl.constexpr, CUBIC: tl.constexpr,
+    GROUP: tl.constexpr, GROUPS: tl.constexpr, HEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     q_slots, k_slots, _, q_ring, rings = shared
     keys, pieces, cuts = work
@@ -320,7 +303,7 @@ def _attend(
             hopper.fence_async_shared()
             release(q_ring, done)
         if blocks > GROUP:
-            block = _attend_block(q, shared, done * steps, keys, scaling, GROUP, GROUPS, HEAD, CUBIC)
+            block = _attend_block(q, shared, done * steps, keys, scaling, GROUP, GROUPS, HEAD)
             _store(results, block, (image, head, (first + GROUP) * BLOCK_M), GROUP)
         else:
             _sit_out(rings, done * steps, steps, GROUP, GROUPS)
@@ -364,7 +347,7 @@ def self_attention_kernel(
     images: tl.int32, heads: tl.int32, keys: tl.int32, pieces: tl.int32, pieces_of_half: tl.int32,
     scale_log2: tl.float32, limit: tl.float32, power_of_2: tl.float32, queries: tl.int32,
     HEAD: tl.constexpr, GROUPS: tl.constexpr, Q_STAGES: tl.constexpr, K_STAGES: tl.constexpr,
-    V_STAGES: tl.constexpr, CUBIC: tl.constexpr, VERDICTS: tl.constexpr, PDL: tl.constexpr,
+    V_STAGES: tl.constexpr, VERDICTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """If the batch's halves were `compared` and all `differences` are 0, the first is written to both."""
     PARTS: tl.constexpr = 2 if q.block_shape[3] < HEAD else 1
@@ -387,9 +370,9 @@ def self_attention_kernel(
     gl.warp_specialize(
         [
             (_fetch, ((qs, ks, vs), shared, work, GROUPS)),
-            (_attend, (results, shared, work, scaling, 0, GROUPS, HEAD, CUBIC)),
-            (_attend, (results, shared, work, scaling, 1, GROUPS, HEAD, CUBIC)),
-            (_attend, (results, shared, work, scaling, 2, GROUPS, HEAD, CUBIC)),
+            (_attend, (results, shared, work, scaling, 0, GROUPS, HEAD)),
+            (_attend, (results, shared, work, scaling, 1, GROUPS, HEAD)),
+            (_attend, (results, shared, work, scaling, 2, GROUPS, HEAD)),
         ][: 1 + GROUPS],
         [4] * GROUPS,
         [160 if GROUPS == 3 else 232] * GROUPS,

@@ -24,7 +24,6 @@ from torch import Tensor
 
 from compilefast.ops import dispatch
 from compilefast.ops.operands import cdiv, vector_size
-from compilefast.ops.prefetch import Upcoming, prefetch_upcoming, request_for
 from compilefast.ops.primitives import await_inputs, vector_block
 from compilefast.ops.toolchain import jit, tl
 
@@ -95,15 +94,13 @@ def _winograd_conv_weights_kernel(
 
 @jit
 def _winograd_conv_input_kernel(
-    x: tl.tensor, mixed: tl.tensor, tiles: tl.int64, row_vectors: tl.int32, height: tl.int32, width: tl.int32,
-    next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
+    x: tl.tensor, mixed: tl.tensor, tiles: tl.int64, height: tl.int32, width: tl.int32, row_vectors: tl.int32,
     TERMS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, column = vector_block(tl.program_id(0), row_vectors, BLOCK)
     channel = column * VECTOR + tl.arange(0, VECTOR)[None, :]
     top, left, corner = _corner(tile, height, width, TERMS - 2)
     inside = tile < tiles
-    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, BLOCK), PDL)
     await_inputs(PDL)
     rows = ()  # type: tuple[tl.tensor, ...]
     for i in tl.static_range(-1, TERMS - 1):
@@ -133,23 +130,23 @@ def winograd_weights(w: Tensor, terms: int) -> Tensor:
     return mixed
 
 
-def winograd_input(x: Tensor, terms: int, upcoming: Upcoming | None = None) -> Tensor:
+def winograd_input(x: Tensor, terms: int) -> Tensor:
     """[N, H, W, I] -> [terms^2, tiles, I], with zeros around each image."""
     images, height, width, channels = x.shape
     tiles = tile_count(images, height, width, terms - 2)
     if not dispatch.runs_kernel(x) or tiles > MAX_TILES:
         return winograd_input_reference(x, terms)
     mixed = x.new_empty((terms**2, tiles, channels))
-    _launch(_winograd_conv_input_kernel, x, mixed, terms, tiles, height, width, *request_for(upcoming))
+    _launch(_winograd_conv_input_kernel, x, mixed, terms, tiles, height, width)
     return mixed
 
 
-def _launch(kernel: Any, source: Tensor, target: Tensor, terms: int, rows: int, *others: int) -> None:
+def _launch(kernel: Any, source: Tensor, target: Tensor, terms: int, rows: int, *sizes: int) -> None:
     channels = source.shape[-1]
     vector = vector_size(source, channels)
     dispatch.launch(
         kernel, (cdiv(rows * channels, BLOCK_VECTORS * vector),), source.device,
-        source.contiguous(), target, rows, channels // vector, *others,
+        source.contiguous(), target, rows, *sizes, channels // vector,
         TERMS=terms, BLOCK=BLOCK_VECTORS, VECTOR=vector, num_warps=BLOCK_VECTORS // 32,
     )  # fmt: skip
 

@@ -1,7 +1,6 @@
 """Linear layers on e4m3 operands, each given as (values, scales) like the result of `quantize_rows`.
 
 GEGLU's result has a scale for each `GROUP` values of a row, since a tile sees no more of the row.
-An `upcoming` weight changes no result. It is moved to L2 meanwhile, for the layer that runs next.
 """
 
 from __future__ import annotations
@@ -35,33 +34,25 @@ def fp8_linear(
     weight_scales: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    upcoming: Tensor | None = None,
 ) -> Tensor:
     y = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
     if not _fits(x, x_scales, y):
         return y.copy_(_product(x, x_scales, weight, weight_scales, bias))
-    _launch(x, x_scales, weight, weight_scales, bias, y, dtype, upcoming)
+    _launch(x, x_scales, weight, weight_scales, bias, y, dtype)
     return y
 
 
 def fp8_linear_into(
-    x: Tensor,
-    x_scales: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
-    stream: Tensor,
-    upcoming: Tensor | None = None,
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, stream: Tensor
 ) -> Tensor:
     """As `linear_into`: it overwrites `stream`, which must have no later use."""
     if not _fits(x, x_scales, stream) or not stream.is_contiguous() or stream.data_ptr() % 16:
         return (stream + _product(x, x_scales, weight, weight_scales, None)).to(stream.dtype).contiguous()
-    _launch(x, x_scales, weight, weight_scales, None, stream, stream.dtype, upcoming, accumulates=True)
+    _launch(x, x_scales, weight, weight_scales, None, stream, stream.dtype, accumulates=True)
     return stream
 
 
-def fp8_linear_to_e4m3(
-    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, upcoming: Tensor | None = None
-) -> Tensor:
+def fp8_linear_to_e4m3(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
     """For scales that bring the result within e4m3's range. Where rounding takes it beyond, it saturates."""
     operands = x, x_scales, weight, weight_scales, None
     if not _fits(x, x_scales, x.new_empty(len(weight), dtype=torch.float16)):
@@ -69,7 +60,7 @@ def fp8_linear_to_e4m3(
     if not trials.admits(GluonKernel.FP8_MATMUL, x.device, e4m3_trial, fp8.E4M3):
         return saturated(fp8_linear(*operands, torch.float16))
     y, multiprocessors = x.new_empty((*x.shape[:-1], len(weight))), dispatch.card(x.device).multiprocessors
-    matmul.launch(E4M3_TILES, *operands, y, None, False, torch.float16, multiprocessors, upcoming)
+    matmul.launch(E4M3_TILES, *operands, y, None, False, torch.float16, multiprocessors)
     return y
 
 
@@ -80,7 +71,6 @@ def fp8_linear_geglu(
     weight_scales: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    upcoming: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns (values, scales). `dtype` is the model's."""
     rows, width = x.shape[:-1], len(weight) // 2
@@ -90,7 +80,7 @@ def fp8_linear_geglu(
         values, scales = quantize_rows_reference(F.pad(y, (0, -width % GROUP)).unflatten(-1, (groups, GROUP)))
         return values.flatten(-2)[..., :width].contiguous(), scales
     y, y_scales = x.new_empty((*rows, width)), x.new_empty((*rows, groups), dtype=torch.float32)
-    _launch(x, x_scales, weight, weight_scales, bias, y, dtype, upcoming, y_scales)
+    _launch(x, x_scales, weight, weight_scales, bias, y, dtype, y_scales)
     return y, y_scales
 
 
@@ -119,13 +109,13 @@ def _fits(x: Tensor, x_scales: Tensor, like_y: Tensor, gated: bool = False) -> b
 
 def _launch(
     x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, y: Tensor,
-    dtype: torch.dtype, upcoming: Tensor | None, y_scales: Tensor | None = None, accumulates: bool = False,
+    dtype: torch.dtype, y_scales: Tensor | None = None, accumulates: bool = False,
 ) -> None:  # fmt: skip
     operands = x, x_scales, weight, weight_scales, bias
     gated, grouped = y_scales is not None, x_scales.ndim == x.ndim
     if trials.admits(GluonKernel.FP8_MATMUL, x.device, trial, dtype, gated, grouped):
         choices, multiprocessors = GEGLU_TILES if gated else TILES, dispatch.card(x.device).multiprocessors
-        matmul.launch(choices, *operands, y, y_scales, accumulates, dtype, multiprocessors, upcoming)
+        matmul.launch(choices, *operands, y, y_scales, accumulates, dtype, multiprocessors)
     else:
         fp8_linear_kernel.launch(*operands, y, y_scales, accumulates)
 

@@ -14,8 +14,6 @@ from compilefast.ops.fp8.matmul_kernel import matmul_kernel
 from compilefast.ops.operands import as_dense, as_tma_rows, cdiv, flags
 from compilefast.ops.toolchain import GluonDescriptor, gl, tl
 
-MAX_PREFETCH_BYTES = 2**23  # about what arrives while the last tile is finished
-
 
 class Tiles(NamedTuple):
     main: int  # The product's columns, as two powers of two.
@@ -43,7 +41,7 @@ class Plan:
 def launch(
     choices: Sequence[Tiles], x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor,
     bias: Tensor | None, y: Tensor, y_scales: Tensor | None, accumulates: bool, dtype: torch.dtype,
-    multiprocessors: int, upcoming: Tensor | None = None,
+    multiprocessors: int,
 ) -> None:  # fmt: skip
     """Write the product to y, or add it, in the tiles that finish soonest. `y_scales` asks for GEGLU."""
     width, depth = y.shape[-1], x.shape[-1]
@@ -66,7 +64,6 @@ def launch(
         programs = _programs(count(plan), min(cdiv(rows, plan.tile_rows), plan.band), multiprocessors)
         dispatch.launch(
             matmul_kernel, (programs,), x.device, *_descriptors(plan, x, weight, y), *arguments,
-            *_prefetched(upcoming, x, programs),
             PLAN=Plan(*map(tl.constexpr, vars(plan).values())), num_warps=4, maxnreg=168,
         )  # fmt: skip
 
@@ -75,14 +72,6 @@ def _programs(tiles: int, band_height: int, multiprocessors: int) -> int:
     """Whole columns of a band at a time, which share their weights, if that takes no more waves."""
     whole = multiprocessors - multiprocessors % band_height
     return min(tiles, whole if whole * cdiv(tiles, multiprocessors) >= tiles else multiprocessors)
-
-
-def _prefetched(upcoming: Tensor | None, x: Tensor, programs: int) -> tuple[Tensor, int, int]:
-    """Where it lies, how many bytes to take, and how many for each lane of the programs' fetching warps."""
-    if upcoming is None or not upcoming.is_contiguous() or upcoming.data_ptr() % 16:
-        return x.new_empty(16), 0, 0
-    size = min(upcoming.numel(), MAX_PREFETCH_BYTES) // 16 * 16
-    return upcoming, size, cdiv(size, 32 * programs * 128) * 128
 
 
 def _descriptors(plan: Plan, x: Tensor, weight: Tensor, y: Tensor) -> list[Any]:

@@ -13,7 +13,6 @@ from compilefast.ops.fp8.matmul_epilogue import finish_gated, finish_linear, loa
 from compilefast.ops.fp8.matmul_loops import multiply, multiply_groups, tile_origin
 from compilefast.ops.primitives import await_inputs
 from compilefast.ops.toolchain import (
-    INTERPRETED,
     constexpr_function,
     gl,
     gluon_jit,
@@ -25,24 +24,9 @@ from compilefast.ops.toolchain import (
 
 
 @gluon_jit
-def _prefetch(upcoming: tl.tuple) -> None:
-    """Start moving this program's share of the next layer's weight to L2."""
-    weight, size, chunk = upcoming
-    if not INTERPRETED:
-        start = (gl.program_id(0) * 32 + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))) * chunk
-        gl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;"
-            " mov.u32 $0, 0; }",
-            "=r,l,r", [(weight + start).to(gl.int64), gl.minimum(size - start, chunk)], gl.int32,
-            is_pure=False, pack=1,
-        )  # fmt: skip
-
-
-@gluon_jit
 def _fetch(
-    sources: tl.tuple, upcoming: tl.tuple, ring: tl.tuple, grid: tl.tuple, depth: tl.tensor,
-    PLAN: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
+    sources: tl.tuple, ring: tl.tuple, grid: tl.tuple, depth: tl.tensor, PLAN: tl.constexpr, PDL: tl.constexpr
+) -> None:
     x, weight, weight_rest = sources
     x_slots, weight_slots, rest_slots, full, empty = ring
     tiles = grid[0] * grid[1]
@@ -67,7 +51,6 @@ def _fetch(
                 tma_load(x, [row + group * 64, k], landed, x_slot)
             count += 1
         row, column = tile_origin(gl.minimum(tile + gl.num_programs(0), tiles - 1), grid, PLAN)
-    _prefetch(upcoming)
 
 
 @gluon_jit
@@ -148,7 +131,6 @@ def matmul_kernel(
     x: tl.tensor, weight: tl.tensor, weight_rest: tl.tensor, y: tl.tensor, y_rest: tl.tensor,
     x_scales: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y_scales: tl.tensor,
     rows: tl.int32, width: tl.int32, depth_vectors: tl.int32, has_bias: tl.int32, accumulates: tl.int32,
-    upcoming: tl.tensor, upcoming_bytes: tl.int32, chunk_bytes: tl.int32,
     PLAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first five are TMA descriptors. Those named `rest` differ only in the width of their blocks."""
@@ -178,18 +160,7 @@ def matmul_kernel(
         [
             (_compute, (work, FIRST, PLAN, PDL)),
             (_compute, (work, SECOND, PLAN, PDL)),
-            (
-                _fetch,
-                (
-                    (x, weight, weight_rest),
-                    (upcoming, upcoming_bytes, chunk_bytes),
-                    ring,
-                    grid,
-                    depth,
-                    PLAN,
-                    PDL,
-                ),
-            ),
+            (_fetch, ((x, weight, weight_rest), ring, grid, depth, PLAN, PDL)),
         ],
         [4, 1],  # the warps of the last two
         [232, 40],  # and their registers

@@ -4,8 +4,8 @@
     linear_gated  each has a weight [n, K] of its own
 
 On Hopper a tile multiplies the matching value and gate rows, fetched by TMA from where they lie: to TMA,
-two weights are two planes of one tensor. For the first form, Gluon has `overlapped_geglu.py`, and other cards
-have `plain_geglu.py`. What is left, such as fp32, goes to the library's GEMM and `geglu.py`.
+two weights are two planes of one tensor. Other cards have `plain_geglu.py` for the first form. What is
+left, such as fp32, goes to the library's GEMM and `geglu.py`.
 """
 
 from __future__ import annotations
@@ -17,14 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compilefast.ops import dispatch
-from compilefast.ops.linear import overlapped_geglu, plain_geglu
+from compilefast.ops.linear import plain_geglu
 from compilefast.ops.linear.geglu import activate, gated, geglu
 from compilefast.ops.operands import MAX_TMA_ROWS, as_dense, as_tma_rows, cdiv
-from compilefast.ops.prefetch import Upcoming
 from compilefast.ops.primitives import await_inputs, prefetch
 from compilefast.ops.toolchain import TensorDescriptor, jit, tl
 
-OVERLAPS_GATING = True
 MAX_TMA_STRIDE = 2**40  # bytes
 # What `linear_gated` gains on the library, as a share of its time, where all its tiles and waves are full.
 GATED_GAIN = 0.08
@@ -106,11 +104,8 @@ def _linear_geglu_kernel(
         )  # fmt: skip
 
 
-def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor | None, upcoming: Upcoming | None = None) -> Tensor:
-    """Only the Gluon kernel asks for the `upcoming` weight."""
+def linear_geglu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _fits(x, bias, weight):
-        if OVERLAPS_GATING and overlapped_geglu.is_taken(x):
-            return overlapped_geglu.launch(x, weight, bias, upcoming)
         if dispatch.card(x.device).has_warpgroup_mma:
             value, gate = as_tma_rows(weight)[0].chunk(2)
             return _launch(x, value, gate, bias, "gelu", is_packed=True)

@@ -20,8 +20,11 @@ COLUMNS = 64  # Of the output; the product's tile is twice as wide.
 
 
 def pays(card: dispatch.Card, depth: int, width: int) -> bool:
-    """For each row, the library would write the value and the gate, and `geglu` would read them."""
-    return plain_gemm.pays(card, 4 * depth * cdiv(width, COLUMNS) * COLUMNS, 4 * depth * width, 8 * width)
+    """For each row, the library would write the value and the gate. That `geglu` reads them is not counted.
+
+    So ours is taken up to 700 inputs. Where it was timed, on an H100, it lost to cuBLAS at 1280.
+    """
+    return plain_gemm.pays(card, 4 * depth * cdiv(width, COLUMNS) * COLUMNS, 4 * depth * width, 4 * width)
 
 
 def is_taken(x: Tensor, weight: Tensor) -> bool:

@@ -17,7 +17,6 @@ from compilefast.ops import dispatch, fp8
 from compilefast.ops.fp8.quantize import quantize_rows_reference
 from compilefast.ops.linear.bias_residual import bias_residual_reference
 from compilefast.ops.operands import as_dense, as_rows, cdiv, flags, next_power_of_2, vector_size
-from compilefast.ops.prefetch import Upcoming, prefetch_upcoming, request_for
 from compilefast.ops.primitives import await_inputs, e4m3_scale, prefetch, to_e4m3
 from compilefast.ops.toolchain import jit, tl
 
@@ -48,9 +47,8 @@ def _layer_norm_kernel(
     rows: tl.int64, eps: tl.float32,
     has_residual: tl.int32, has_pre_bias: tl.int32, has_weight: tl.int32, has_bias: tl.int32,
     has_total: tl.int32,
-    next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, PIECE: tl.constexpr, PIECES: tl.constexpr,
-    THREAD_ROWS: tl.constexpr, THREADS: tl.constexpr, VECTOR: tl.constexpr, PDL: tl.constexpr,
+    THREAD_ROWS: tl.constexpr, VECTOR: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     # Parameters are loaded for as many rows as the threads span, so that they arrive in the tile's layout.
@@ -61,7 +59,6 @@ def _layer_norm_kernel(
         prefetch(pre_bias, WIDTH, has_pre_bias)
         prefetch(weight, WIDTH, has_weight)
         prefetch(bias, WIDTH, has_bias)
-    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, THREADS), PDL)
     await_inputs(PDL)
 
     # All loads come before the first store, which none of them could be moved across.
@@ -122,16 +119,11 @@ def _quantized(
 
 
 def layer_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    pre_bias: Tensor | None = None,
-    upcoming: Upcoming | None = None,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, pre_bias: Tensor | None = None
 ) -> Tensor:
     if not _fits(x, weight, bias, pre_bias, None):
         return layer_norm_reference(x, weight, bias, eps, pre_bias)
-    return _launch(x, weight, bias, eps, pre_bias, None, None, upcoming=upcoming)
+    return _launch(x, weight, bias, eps, pre_bias, None, None)
 
 
 def skip_layer_norm(
@@ -184,7 +176,6 @@ def _launch(
     residual: Tensor | None,
     total: Tensor | None,
     scales: Tensor | None = None,
-    upcoming: Upcoming | None = None,
 ) -> Tensor:
     width = x.shape[-1]
     rows = x.numel() // width
@@ -192,19 +183,14 @@ def _launch(
     tiles = choose_tiles(width, vector)
     y = x.new_empty(x.shape, dtype=x.dtype if scales is None else fp8.E4M3)
     unread = y if scales is None else x.new_empty(1)
-    request = request_for(upcoming)
-    # A program with no row of its own still takes its part of the request.
-    programs = max(cdiv(rows, tiles.rows), dispatch.card(x.device).multiprocessors if request.rows else 0)
     dispatch.launch(
-        _layer_norm_kernel, (programs,), x.device,
+        _layer_norm_kernel, (cdiv(rows, tiles.rows),), x.device,
         *as_rows(x, vector, unread), *as_rows(residual, vector, unread),
         *(as_dense(parameter, unread) for parameter in (pre_bias, weight, bias)), y, as_dense(total, unread),
         as_dense(scales, y),
         rows, float(eps),
         *flags(*(operand is not None for operand in (residual, pre_bias, weight, bias, total))),
-        *request,
         WIDTH=width, ROWS=tiles.rows, PIECE=tiles.piece, PIECES=cdiv(width, tiles.piece), VECTOR=vector,
-        THREAD_ROWS=tiles.rows if tiles.piece < 32 * tiles.warps * vector else 1,
-        THREADS=32 * tiles.warps, num_warps=tiles.warps,
+        THREAD_ROWS=tiles.rows if tiles.piece < 32 * tiles.warps * vector else 1, num_warps=tiles.warps,
     )  # fmt: skip
     return y

@@ -14,7 +14,6 @@ from compilefast.ops import dispatch, fp8
 from compilefast.ops.norm import moments
 from compilefast.ops.norm.moments import STRIP
 from compilefast.ops.operands import as_aligned, cdiv
-from compilefast.ops.prefetch import Upcoming, prefetch_upcoming, request_for
 from compilefast.ops.primitives import await_inputs, prefetch, silu, to_e4m3
 from compilefast.ops.toolchain import jit, tl
 
@@ -94,10 +93,8 @@ def _group_norm_merge_kernel(
 def _group_norm_apply_kernel(
     head: tl.tensor, tail: tl.tensor, table: tl.tensor, unit: tl.tensor, y: tl.tensor,
     pixels: tl.int32, head_vectors: tl.int32, tail_vectors: tl.int32, has_silu: tl.int32,
-    next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
     PIXELS: tl.constexpr, STRIP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, 128), PDL)
     image, channels = tl.program_id(1).to(tl.int64), (head_vectors + tail_vectors) * 8
     head_strips = tl.cdiv(head_vectors * 8, STRIP)
     strips = head_strips + tl.cdiv(tail_vectors * 8, STRIP)
@@ -127,7 +124,6 @@ def _group_norm_apply_by_groups_kernel(
     weight: tl.tensor, bias: tl.tensor, y: tl.tensor,
     pixels: tl.int32, groups: tl.int32, group_quads: tl.int32, head_quads: tl.int32,
     head_chunks: tl.int32, tail_chunks: tl.int32, eps: tl.float32, has_silu: tl.int32,
-    next_address: tl.int64, next_rows: tl.int32, next_stride: tl.int32, next_size: tl.int32,
     QUADS: tl.constexpr, RECORDS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program merges one group's moments, and applies them to some of its *quads* of four channels."""
@@ -145,7 +141,6 @@ def _group_norm_apply_by_groups_kernel(
     if tl.program_id(0) + image == 0:
         prefetch(weight, quads * 4, 1)
         prefetch(bias, quads * 4, 1)
-    prefetch_upcoming((next_address, next_rows, next_stride, next_size), tl.arange(0, 256), PDL)
     await_inputs(PDL)
     values = tl.load(tl.multiple_of(source, [8, 8]), inside)
     gain, intercept = tl.load(weight + quad * 4 + lane), tl.load(bias + quad * 4 + lane)
@@ -167,7 +162,6 @@ def normalize(
     eps: float,
     silu: bool,
     unit: Tensor | None = None,
-    upcoming: Upcoming | None = None,
 ) -> Tensor:
     """Given a `unit`, an fp32 scalar, the result is y / unit in e4m3."""
     positions, head_channels, channels = head.shape[:-1], head.shape[-1], len(weight)
@@ -187,14 +181,14 @@ def normalize(
     head, weight, bias = map(as_aligned, (head, weight, bias))
     tail = head if tail is None else as_aligned(tail)
     tail_moments = head_moments if tail_moments is None else tail_moments
-    chunks, request = (head_moments.shape[2], tail_moments.shape[2]), request_for(upcoming)
+    chunks = head_moments.shape[2], tail_moments.shape[2]
     is_small = y.numel() <= MAX_SMALL_ELEMENTS and group_size * max(chunks) <= 2 * SMALL_RECORDS
     if unit is None and group_size % 4 == 0 and (is_small or dispatch.is_precompiling()):
         blocks = cdiv(pixels * group_size // 4, BLOCK_QUADS)
         dispatch.launch(
             _group_norm_apply_by_groups_kernel, (blocks * groups, images), head.device,
             head, tail, head_moments, tail_moments, weight, bias, y,
-            pixels, groups, group_size // 4, head_channels // 4, *chunks, float(eps), int(silu), *request,
+            pixels, groups, group_size // 4, head_channels // 4, *chunks, float(eps), int(silu),
             QUADS=BLOCK_QUADS, RECORDS=SMALL_RECORDS, num_warps=8,
         )  # fmt: skip
         if not dispatch.is_precompiling():  # Another size may take either way.
@@ -208,7 +202,7 @@ def normalize(
     strips = cdiv(head_channels, STRIP) + cdiv(tail_shape[-1], STRIP)
     dispatch.launch(
         _group_norm_apply_kernel, (cdiv(pixels, BLOCK_PIXELS) * strips, images), head.device,
-        head, tail, table, unit, y, pixels, head_channels // 8, tail_shape[-1] // 8, int(silu), *request,
+        head, tail, table, unit, y, pixels, head_channels // 8, tail_shape[-1] // 8, int(silu),
         PIXELS=BLOCK_PIXELS, STRIP=STRIP,
     )  # fmt: skip
     return y

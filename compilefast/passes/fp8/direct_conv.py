@@ -26,8 +26,7 @@ from compilefast.graph.nodes import (
 )
 from compilefast.ops.conv.conv_gemm import conv_gemm
 from compilefast.ops.conv.library_conv import Operands
-from compilefast.ops.conv.upsample_conv import phase_weights
-from compilefast.ops.conv.winograd_conv import DOUBLED, winograd_input, winograd_weights
+from compilefast.ops.conv.winograd_conv import PLAIN, winograd_input, winograd_weights
 from compilefast.ops.conv.winograd_output import measured_winograd_output
 from compilefast.ops.library import linear_into
 
@@ -41,18 +40,12 @@ def restore_direct_convs(graph: Graph, is_wanted: Callable[[Operands], bool]) ->
         if not is_only_use(pixels, winograd_input) or not is_only_use(transposed, aten.permute.default):
             continue
         taps = arguments(transposed)[0]
-        if not is_only_use(taps, winograd_weights):
+        if not is_only_use(taps, winograd_weights) or arguments(taps)[1] != PLAIN:
             continue
-        x, (weight, count) = arguments(pixels)[0], arguments(taps)
-        if count == DOUBLED:
-            outputs, _, _, inputs = shape(weight)
-            weight = emit(taps, phase_weights, weight, shape=(4 * outputs, 2, 2, inputs))
-        operands = Operands(x, weight, *terms)
-        if not is_wanted(operands):
-            erase_unused(weight)
-            continue
-        refund(taps)
-        _become_direct(node, operands if count == DOUBLED else _with_shortcut(node, operands))
+        operands = Operands(arguments(pixels)[0], arguments(taps)[0], *terms)
+        if is_wanted(operands):
+            refund(taps)
+            _become_direct(node, _with_shortcut(node, operands))
 
 
 def _with_shortcut(node: Node, operands: Operands) -> Operands:

@@ -5,7 +5,6 @@ layers and the layers around the blocks stay in the model's own dtype. So does a
 FP8 kernel, with its output layer, where a kernel to quantise the input costs all that the GEMM saves.
 """
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -33,13 +32,7 @@ from compilefast.ops.attention.cross_attention import (
     fp8_cross_attention,
     projected_cross_attention,
 )
-from compilefast.ops.fp8.fp8_linear import (
-    GROUP,
-    fp8_linear,
-    fp8_linear_geglu,
-    fp8_linear_into,
-    fp8_linear_to_e4m3,
-)
+from compilefast.ops.fp8.fp8_linear import GROUP, fp8_linear, fp8_linear_geglu, fp8_linear_into
 from compilefast.ops.fp8.quantize import quantize_rows
 from compilefast.ops.library import in_e4m3_range, linear_into
 from compilefast.ops.linear.linear_geglu import linear_geglu
@@ -49,7 +42,6 @@ from compilefast.passes.fp8.attention import attention_after, emit_attention
 from compilefast.passes.fp8.matchers import next_layer, projection_of, weight_and_bias
 
 QUANTIZES_ATTENTION = True
-PREFETCHES_WEIGHTS = True
 
 
 def quantize_linears(graph: Graph) -> int:
@@ -68,16 +60,7 @@ def quantize_linears(graph: Graph) -> int:
         else:
             replace(projection, emit(projection, fp8_linear, *_operands(norm, projection)))
             matches += 1
-    if PREFETCHES_WEIGHTS:
-        _announce_weights(graph)
     return matches
-
-
-def _announce_weights(graph: Graph) -> None:
-    """A step reads each weight once, so a layer would begin by waiting for memory. Tell the one before."""
-    layers = calls_to(graph, fp8_linear, fp8_linear_geglu, fp8_linear_into, fp8_linear_to_e4m3)
-    for layer, following in pairwise(layers):
-        layer.args = (*layer.args, arguments(following)[2])
 
 
 def require_fp8(activation: Spec) -> None:

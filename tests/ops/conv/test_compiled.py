@@ -15,7 +15,7 @@ from compilefast.ops.norm.moments import measure
 from compilefast.ops.norm.normalize import normalize
 from tests.ops.cases import Draw
 from tests.ops.conv import cases as conv_cases
-from tests.ops.offline import CARDS, compiling_for, first_access, resources
+from tests.ops.offline import CARDS, compiling_for, resources
 
 DRAW = Draw("meta", torch.float16)
 
@@ -52,7 +52,7 @@ def test_each_fits_the_card_and_waits_for_its_inputs():
     for kernel in kernels:
         ptx = kernel.asm["ptx"]
         assert kernel.metadata.shared <= CARDS[90].shared_memory and resources(kernel)[1] <= 64
-        assert ptx.index("griddepcontrol.wait") < first_access(ptx)
+        assert ptx.index("griddepcontrol.wait") < re.search(r"ld\.global|st\.global|cp\.async", ptx).start()
         if kernel.name == "conv_kernel":
             products = re.findall(r"warp_group_dot .*", kernel.asm["ttgir"])
             assert products and not any("dot_op" in product for product in products)  # None from registers.

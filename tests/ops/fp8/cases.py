@@ -4,18 +4,15 @@ import torch
 
 from compilefast.ops import dispatch
 from compilefast.ops.attention.cross_attention import fp8_cross_attention
-from compilefast.ops.conv.conv_gemm import conv_gemm
 from compilefast.ops.fp8.attention import HEAD_SIZE, fp8_self_attention
 from compilefast.ops.fp8.attention_units import attention_units
 from compilefast.ops.fp8.fp8_linear import fp8_linear, fp8_linear_geglu, fp8_linear_into, fp8_linear_to_e4m3
 from compilefast.ops.fp8.quantize import quantize_rows
 from compilefast.ops.fp8.quantize_activated import quantize_activated
-from compilefast.ops.fp8.quantize_map import quantize_map
 from compilefast.ops.library import in_e4m3_range
 from compilefast.ops.norm.layer_norm import fp8_layer_norm
 from compilefast.ops.norm.modulated_norm import fp8_modulated_norm, fp8_residual_norm
 from tests.ops.cases import Call, _attention, _geglu, _skip_layer_norm, _sum, by_name
-from tests.ops.conv.cases import _exact_conv
 from tests.ops.norm import cases as norm_cases
 
 EPS = 1e-5
@@ -50,9 +47,8 @@ def fp8_projection_call(draw, shape, width):
 def fp8_feed_forward_call(draw, shape, width=None):
     def op(x, gain, offset, pre_bias, first, bias, second):
         normed = fp8_layer_norm(x, gain, offset, EPS, pre_bias)
-        upcoming, scales = quantize_rows(second)
-        hidden = fp8_linear_geglu(*normed, *quantize_rows(first), bias, x.dtype, upcoming)
-        return fp8_linear_into(*hidden, upcoming, scales, x.contiguous().clone())
+        hidden = fp8_linear_geglu(*normed, *quantize_rows(first), bias, x.dtype)
+        return fp8_linear_into(*hidden, *quantize_rows(second), x.contiguous().clone())
 
     def formula(x, *rest):
         return x + _geglu(_normed_product(x, *rest[:-1])) @ rest[-1].T
@@ -114,18 +110,6 @@ def fp8_portable_call(draw, shape, width):
     return call._replace(op=op, kernel="fp8_linear")
 
 
-def fp8_upsampling_call(draw, shape, outputs):
-    def op(x, weight, bias):
-        values, row_scales = quantize_rows(weight.flatten(1))
-        x, scales = quantize_map(x, row_scales)
-        return conv_gemm(x, values.view(weight.shape), bias, *[None] * 5, scales)[0]
-
-    x, inputs = draw(*shape, std=30.0), shape[-1]
-    x[-1, -1, -1, -1] = -2000
-    args = x, draw(4 * outputs, 2, 2, inputs, std=inputs**-0.5), draw(outputs)
-    return Call(op, args, lambda *args: _exact_conv(*args, *[None] * 5), "conv")
-
-
 def _restored(values, scales, dtype):
     return (values.float() * scales[..., None]).to(dtype)
 
@@ -178,7 +162,6 @@ ODD_CASES = by_name(
         (fp8_portable_call, (70, 48), {"width": 144}),
         (fp8_attention_call, 21, {"heads": 2, "head_size": 40}),
         (fp8_self_attention_call, (1, 140, 48), {"heads": 1}),
-        (fp8_upsampling_call, (2, 7, 7, 48), {"outputs": 128}),
         (fp8_residual_norm_call, (2, 5, 144), {"form": "all"}),
         (fp8_modulated_norm_call, (2, 3, 3072), {"form": "flux", "outliers": True}),
         (fp8_activated_call, (2, 4, 1104), {"activation": "gelu_tanh", "head": 528}),
@@ -201,7 +184,6 @@ def model_cases(side):
         (fp8_self_attention_call, (2, (side // 2) ** 2, 640), {"is_guided": True}),
         (fp8_self_attention_call, (3, (side // 4) ** 2, 1280), {"scale": 0.5}),
         (fp8_self_attention_call, (2, 77, 320), {}),
-        (fp8_upsampling_call, (2, side, side, 640), {"outputs": 640}),
     ]
     tokens = (side // 2) ** 2
     for form, width in [("flux", 3072), ("pixart", 1152), ("wan", 1536), ("z-image", 3840)]:

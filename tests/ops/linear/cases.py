@@ -3,9 +3,9 @@ from unittest import mock
 
 import torch
 
-from compilefast.ops.linear import linear_geglu, overlapped_geglu
+from compilefast.ops.linear import linear_geglu
 from compilefast.ops.linear.geglu import gated
-from tests.ops.cases import Call, by_name, linear_geglu_call
+from tests.ops.cases import Call, by_name
 
 GATES = {
     "silu": torch.sigmoid,
@@ -44,16 +44,6 @@ def linear_gated_call(draw, shape, width, order=(0, 2), bias=False, activation="
     return Call(_linear_gated_at_any_size, args, _linear_gated, "linear_geglu")
 
 
-def overlapped_geglu_call(draw, shape, tile, **options):
-    """By the tile with that index, whatever the size."""
-
-    def with_tile(*args):
-        with mock.patch.object(overlapped_geglu, "choose_tile", return_value=overlapped_geglu.TILES[tile]):
-            return linear_geglu.linear_geglu(*args)
-
-    return linear_geglu_call(draw, shape, kernel="overlapped", **options)._replace(op=with_tile)
-
-
 ODD_CASES = by_name(
     [
         (gated_call, (3, 7, 320), {}),
@@ -64,21 +54,17 @@ ODD_CASES = by_name(
         (linear_gated_call, (2, 70, 72), {"width": 136}),
         (linear_gated_call, (9, 520), {"width": 24, "order": (2, 0), "bias": True}),
         (linear_gated_call, (9, 2056), {"width": 8, "order": (3, 0), "activation": "gelu_tanh"}),
-        (overlapped_geglu_call, (5, 256), {"tile": 1, "width": 8, "bias": False}),
-        (overlapped_geglu_call, (2, 130, 264), {"tile": 0, "width": 136}),
-        (overlapped_geglu_call, (130, 264), {"tile": 1, "width": 232}),
     ]
 )
 
 
 def model_cases(side):
-    """The feed-forward layers of Z-Image, FLUX.2 and T5-XXL, and SDXL's by each tile."""
+    """The feed-forward layers of Z-Image, FLUX.2 and T5-XXL."""
     return by_name(
         [
             (gated_call, (1, side * side + 32, 10240), {}),
             (linear_gated_call, (1, side * side + 64, 3840), {"width": 10240, "order": (2, 0)}),
             (gated_call, (1, side * side // 4, 18432), {"halves": True}),
             (gated_call, (2, 4 * side, 10240), {"activation": "gelu_tanh"}),
-            *[(overlapped_geglu_call, (2, side * side // 4, 1280), {"tile": tile}) for tile in (0, 1)],
         ]
     )

@@ -1,4 +1,4 @@
-"""In FP8, a convolution after a GroupNorm or an upsampling leaves Winograd's form."""
+"""In FP8, a convolution after a GroupNorm leaves Winograd's form."""
 
 from unittest import mock
 
@@ -48,17 +48,6 @@ def test_a_convolution_that_follows_no_norm_keeps_winograds_form():
         return norm(conv(x, w, b), scale, offset)
 
     assert step_ops(function, randn(*CONV, *NORM), randn(IMAGE), precision="fp8")["bmm"] == 1
-
-
-@pytest.mark.parametrize("disable", [[], ["winograd_conv"]])
-@pytest.mark.parametrize(("outputs", "is_quantized"), [(128, True), (WIDTH, False)])
-def test_an_upsampling_is_measured_if_the_kernel_takes_its_width(outputs, is_quantized, disable):
-    def function(w, b, x):
-        return norm(conv(F.interpolate(x * 1e4, scale_factor=2.0), w, b), b, b)
-
-    weights, inputs = randn((outputs, WIDTH, 3, 3), (outputs,)), randn((2, WIDTH, 11, 12))
-    ops = step_ops(function, weights, inputs, disable=disable, **FP8)
-    assert ("quantize_map" in ops) == is_quantized and ("bmm" in ops) == (not is_quantized and not disable)
 
 
 def test_other_cards_keep_winograds_form():

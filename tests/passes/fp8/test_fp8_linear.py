@@ -5,8 +5,6 @@ from unittest import mock
 import pytest
 import torch.nn.functional as F
 
-from compilefast.graph.nodes import op_name
-from compilefast.runtime import program
 from tests.passes.helpers import compiled, matches, randn
 from tests.passes.linear.test_linear_passes import gated
 
@@ -47,9 +45,9 @@ def fp8():
 
 
 def test_fp8_takes_the_layers_whose_input_a_kernel_can_quantise(fp8):
-    built = compiled(*block(), **fp8)
-    ops = built.stages.step_ops
-    assert built.rewrites["fp8_linear"] == 5
+    program = compiled(*block(), **fp8)
+    ops = program.stages.step_ops
+    assert program.rewrites["fp8_linear"] == 5
     assert {name: count for name, count in ops.items() if "fp8" in name} == {
         "fp8_layer_norm": 3,
         "fp8_linear": 2,
@@ -58,14 +56,6 @@ def test_fp8_takes_the_layers_whose_input_a_kernel_can_quantise(fp8):
         "fp8_linear_into": 2,
     }
     assert "quantize_rows" not in ops and "in_e4m3_range" not in ops
-
-
-def test_each_fp8_layer_is_told_the_weight_of_the_next(fp8):
-    with mock.patch.object(program, "split", wraps=program.split) as split:
-        compiled(*block(), **fp8)
-    layers = [node for node in split.call_args.args[0].nodes if op_name(node).startswith("fp8_linear")]
-    assert len(layers) == 5
-    assert [layer.args[-1] for layer in layers[:-1]] == [layer.args[2] for layer in layers[1:]]
 
 
 @pytest.mark.parametrize(("change", "expected"), [("hidden", 3), ("shuffled heads", 4)])
