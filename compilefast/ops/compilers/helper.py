@@ -23,8 +23,18 @@ class Cache(NamedTuple):
     architecture: int
 
 
+class _WithoutTorch:
+    """Triton's first compilation imports torch if it can, which takes seconds, only to know its tensors."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any, target: Any = None) -> None:
+        if name == "torch":
+            raise ModuleNotFoundError("a helper does without torch", name=name)
+
+
 def serve() -> None:
     """Answer each (cache, packed variant) on the standard input with None, or with why it failed."""
+    sys.meta_path.insert(0, _WithoutTorch())
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # compilers print
     scratch = tempfile.tempdir = tempfile.mkdtemp(prefix="compilefast-")

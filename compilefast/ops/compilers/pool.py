@@ -68,15 +68,13 @@ class Pool:
 
     def offer(self, cache: Cache, variants: Iterable[Variant], urgency: int = 0) -> None:
         """Of those that are as urgent, the longest source goes first, since it is likely to take longest."""
-        for variant in variants:
-            key = cache, variant.name
-            if self.is_running and not ledger.has(*key):
-                job = self._jobs.get(key) or _Job(variant.packed(), (0, 0))
-                with self._changed:
-                    if self.is_running and not job.is_over.is_set():
-                        job = self._jobs.setdefault(key, job)
-                        job.rank = max(job.rank, (urgency, len(job.packed)))
-                        self._changed.notify()
+        with self._changed:  # throughout, or idle helpers would take the first that come
+            for variant in variants:
+                key = cache, variant.name
+                if self.is_running and not ledger.has(*key):
+                    job = self._jobs[key] = self._jobs.get(key) or _Job(variant.packed(), (0, 0))
+                    job.rank = max(job.rank, (urgency, len(job.packed)))
+                    self._changed.notify()
 
     def withdraw(self, cache: Cache, variant: Variant) -> None:
         """Unless a helper has begun it."""

@@ -98,7 +98,9 @@ def join_helpers():
 
 
 @pytest.mark.slow
-def test_a_launch_finds_what_a_helper_compiled_and_the_helper_leaves_nothing(cache, tmp_path):
+def test_a_launch_finds_what_a_helper_compiled_and_the_helper_leaves_nothing(cache, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("import os; os._exit(1)")  # ends a helper that imports it
+    monkeypatch.syspath_prepend(tmp_path)
     launches = launches_of(add_bias)
     compiled_by_a_helper(cache, launches)
     assert list(cache_hits(launches).values()) == [True]
@@ -153,6 +155,24 @@ def test_without_working_helpers_all_is_compiled_here(program, cache, monkeypatc
     monkeypatch.setattr(precompile, "_compile", compiler := mock.Mock())
     precompile.compile_kernels([convolve])
     assert compiler.call_count == len(launches_of(convolve)) and not pool.current().is_running
+
+
+def test_an_idle_helper_begins_with_the_longest_source(cache, monkeypatch):
+    def one_by_one():
+        for variant in variants:
+            yield variant
+            time.sleep(0.01)
+
+    def run(self, process, key, job):
+        begun.append(len(job.packed))
+
+    variants, begun = [variant for call in (add_bias, convolve) for variant, _ in launches_of(call)], []
+    monkeypatch.setattr(pool, "_spawn", mock.MagicMock())
+    monkeypatch.setattr(pool.Pool, "_run", run)
+    pool.current().start(1)
+    pool.current().offer(cache, one_by_one())
+    join_helpers()
+    assert len(begun) == len(variants) and begun == sorted(begun, reverse=True)
 
 
 def test_a_warm_cache_starts_no_helper(cache, monkeypatch):
