@@ -44,7 +44,14 @@ class Answers:
         self._more = more
         self._mode = torch.inference_mode if torch.is_inference_mode_enabled() else nullcontext
         self._changes = changes_from_now(module, snapshot)
-        self._versions, self._state = snapshot.weights.versions(), self._read_state()
+        weights = snapshot.weights
+        self._versions = weights.versions()
+        self._state = (
+            (weights.pointers, self._versions),
+            weights.scales.read(),
+            call.signature.switches,
+            more(),
+        )
 
     def answer(self, pause: Pause, tensors: Sequence[Tensor]) -> Tensor:
         layer, values = self._snapshot.paused[pause.number], iter(tensors)
@@ -84,15 +91,8 @@ class Answers:
 
     def _is_unchanged(self) -> bool:
         weights = self._snapshot.weights
-        return (
-            self._snapshot.has_same_objects(self._module)
-            and weights.are_in_place()
-            and weights.versions() == self._versions
-            and self._read_state() == self._state
-        )
-
-    def _read_state(self) -> Any:
-        return self._snapshot.weights.scales.read(), switches(), self._more()
+        state = weights.state(), weights.scales.read(), switches(), self._more()
+        return state == self._state and self._snapshot.has_same_objects(self._module)
 
 
 def _copy(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:

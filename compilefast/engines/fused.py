@@ -53,7 +53,12 @@ class FusedEngine:
         # The GPU may be idle until this launch, so the guard runs behind it.
         snapshot = self.examiner.latest
         call = self.examiner.as_recorded(module, snapshot, given) if snapshot else given
-        key = self.examiner.key(snapshot, call, occasion.terms, checked=False) if snapshot else None
+        may_trust = snapshot and not snapshot.paused  # custom code cannot be taken back
+        key = (
+            self.examiner.key(snapshot, call, occasion.terms, checked=False)
+            if snapshot and may_trust
+            else None
+        )
         if (
             snapshot
             and key

@@ -28,7 +28,7 @@ from compilefast.guard.saved import Change, Saved, undo
 from compilefast.guard.snapshot import Snapshot
 from compilefast.guard.trust import custom_code
 from compilefast.guard.watched_call import Evidence, unwatched, watch
-from compilefast.runtime.call import Arguments, Call
+from compilefast.runtime.call import Call
 
 _RECORDING_CODE = ("compilefast.graph.", "compilefast.pipelines.", "compilefast.runtime.")
 
@@ -114,7 +114,7 @@ def _record_pause(outer: Call, number: int, call: Call) -> Tensor:
     with recorder.paused():
         result = _zeros_for(call)
         forms = [torch.empty_like(tensor, device="meta") for tensor in call.tensors]
-        arguments = functools.partial(_arguments, call.on(forms))
+        arguments = call.on(forms).arguments_around
         pause = Pause(number, arguments, [form.stride() for form in forms], Spec.of(result))
     recorder.note_call(pause, call.tensors, [result], {}, [False])
     return result
@@ -122,7 +122,3 @@ def _record_pause(outer: Call, number: int, call: Call) -> Tensor:
 
 def _zeros_for(call: Call) -> Tensor:
     return torch.zeros_like(call.tensors[0], memory_format=torch.contiguous_format)
-
-
-def _arguments(call: Call, tensors: list[Tensor]) -> Arguments:
-    return call.on(tensors).arguments

@@ -120,10 +120,6 @@ class Stages:
         """Whether some of the step can start before the late inputs have come."""
         return len({each.label.is_late for each in self.segments if each.label.stage is Stage.STEP}) == 2
 
-    @property
-    def has_pauses(self) -> bool:
-        return self.segments[-1].label.piece > 0
-
     def with_room(self, tensors: Sequence[Tensor]) -> list[Any]:
         """The list that the segments work on, from placeholders, constants and slots."""
         return [*tensors, *[None] * (self.segments[-1].results.stop - len(tensors))]

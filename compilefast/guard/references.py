@@ -25,7 +25,7 @@ Adopted = dict[tuple[int, int], list[list[str]]]  # by place: the list that is t
 
 
 @functools.cache
-def _shortcuts() -> Any:
+def shortcuts() -> Any:
     return interpreter if interpreter.is_known() else plain
 
 
@@ -34,7 +34,7 @@ class Identities:
 
     def __init__(self, items: Iterable[Any]) -> None:
         self._items = tuple(items)  # kept, so that no other object can take their addresses
-        self._addresses = _shortcuts().Addresses(self._items).value
+        self._addresses = shortcuts().Addresses(self._items).value
 
     def are_still(self, items: Iterable[Any], adopted: Adopted | None = None) -> bool:
         """Whether these are the very same objects. A float may have given way to an equal one.
@@ -63,17 +63,18 @@ def _are_names(value: Any) -> bool:
 class References:
     """Of a container it watches the contents, and of another object the class and the attribute dict."""
 
-    def __init__(self, holders: list[Any]) -> None:
+    def __init__(self, holders: list[Any], are_often_written: bool = False) -> None:
+        """Writes to such dicts are not counted, since each would send all other checks to their versions."""
         dicts, others = [], []
         for holder in holders:
             kind = type(holder)
             if kind is MappingProxyType:
-                dicts += gc.get_referents(holder)
-            elif (kind is dict or kind is OrderedDict) and not _write_may_be_missed(holder):
+                dicts.append(dict_behind(holder))
+            elif kind in (dict, OrderedDict) and not (are_often_written or _write_may_be_missed(holder)):
                 dicts.append(holder)
             else:
                 others.append(holder)
-        self._writes = _shortcuts().DictWrites(dicts)
+        self._writes = shortcuts().DictWrites(dicts)
         self._checked_at = self._writes.stamp()
         self._dicts, self._others = _Contents(dicts), _Contents(others)
         self._adopted: Adopted = {}
@@ -85,6 +86,11 @@ class References:
                 return False
             self._checked_at = stamp
         return self._others.are_unchanged(self._adopted) and all(starmap(operator.eq, self._adopted.values()))
+
+
+def dict_behind(table: Any) -> dict[Any, Any]:
+    """A class shows its attributes through a proxy."""
+    return gc.get_referents(table)[0] if type(table) is MappingProxyType else table
 
 
 def _write_may_be_missed(holder: dict[Any, Any]) -> bool:

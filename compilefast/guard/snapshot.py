@@ -53,7 +53,8 @@ class Snapshot:
         )
         self.classes = frozenset(walk.classes)
         # The root has to stay free to die, so it is asked at each check.
-        self._references = References(walk.holders)
+        # Regions put their stand-ins on the way to a refusal's cause.
+        self._references = References(walk.holders, are_often_written=bool(walk.refusal))
         self._ignored, self._bindings = ignored_on(rules, is_root=True), walk.bindings
         self._root = Identities(self._contents_of(module))
         self._arrays, self._array_keys = walk.arrays, list(map(key_of, walk.arrays))

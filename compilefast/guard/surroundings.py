@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
-from compilefast.guard.references import Identities
+from compilefast.guard.references import Identities, dict_behind, shortcuts
 from compilefast.guard.trust import LIBRARIES
 from compilefast.guard.values import Held, key_of
 
@@ -25,10 +25,14 @@ class Surroundings:
         self._names: list[Any] = []
         self._first: list[Any] = []  # what each name stood for when it was met
         self._latest = Identities(())
+        self._writes = shortcuts().DictWrites([])
+        self._checked_at: object = None
         self.latest_changes: tuple[Hashable, ...] = ()
 
     def changes(self) -> tuple[Hashable, ...]:
         """(name, place, value) for each that is not as it was met, so meeting more names alters no key."""
+        if (stamp := self._writes.stamp()) == self._checked_at:
+            return self.latest_changes
         try:
             values = list(map(operator.getitem, self._tables, self._names))
         except KeyError:
@@ -40,6 +44,7 @@ class Surroundings:
                 for place, (first, value) in enumerate(zip(self._first, values, strict=True))
                 if value is not first and _key(value) != _key(first)
             )
+        self._checked_at = stamp
         return self.latest_changes
 
     def add(self, code_that_ran: Collection[tuple[CodeType, dict[str, Any]]]) -> None:
@@ -58,6 +63,8 @@ class Surroundings:
                 elif id(value) not in opened:
                     opened.add(id(value))
                     pending += self._open(value, all_names)
+        dicts = {id(each): each for each in map(dict_behind, self._tables)}
+        self._writes, self._checked_at = shortcuts().DictWrites(list(dicts.values())), None
 
     def _open(self, value: Any, names: set[str]) -> list[Any]:
         if type(value) is dict:  # a registry, such as that of attention functions

@@ -32,7 +32,10 @@ class Call:
 
     def on(self, tensors: Sequence[Tensor]) -> "Call":
         """The same call on other tensors, in containers of its own."""
-        return replace(self, arguments=_substitute(self.arguments, iter(tensors)), tensors=list(tensors))
+        return replace(self, arguments=self.arguments_around(tensors), tensors=list(tensors))
+
+    def arguments_around(self, tensors: Sequence[Tensor]) -> Arguments:
+        return _substitute(self.arguments, iter(tensors))
 
     def containers(self) -> list[Any]:
         """The lists and dicts that the callee could write to."""

@@ -117,7 +117,6 @@ class Runner:
             and bool(execution.graphs)
             and not execution.shortfall
             and not program.written_inputs
-            and not program.stages.has_pauses
             and weights.are_in_place()
         )
 
@@ -216,6 +215,8 @@ class Runner:
         # A pool dies with its last graph, so it is found through a live one and never by its handle.
         siblings = [e for e in self._executions if e.graphs and e.program.device == device]
         sibling = next(iter(siblings[0].graphs.values())) if siblings else None
+        if sibling is None and self._executions.have_seen_weights_leave:
+            torch.cuda.empty_cache()  # Its user is short of memory, and a new pool cannot use what is cached.
         for is_last_try in (False, True):
             try:
                 if (device, priority) not in self._capture_streams:

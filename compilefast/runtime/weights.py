@@ -67,6 +67,10 @@ class Weights:
         """The part of the guard that a replay cannot go without: no weight was freed."""
         return all(list(map(read, self.tensors)) == self._facts[read] for read in _PLACE)
 
+    def state(self) -> tuple[list[int], list[int] | None]:
+        """It changes with any counted write, and any move."""
+        return list(map(Tensor.data_ptr, self.tensors)), self.versions()
+
     def have_their_form(self) -> bool:
         # One at a time: thousands of tuples at once would set off the garbage collector.
         return all(all(map(operator.eq, map(read, self.tensors), self._facts[read])) for read in _FORM)

@@ -18,7 +18,7 @@ NO_CHANGES = {
 def test_both_give_one_verdict(name, monkeypatch):
     verdicts = []
     for way in (interpreter, plain):
-        monkeypatch.setattr(references, "_shortcuts", lambda way=way: way)
+        monkeypatch.setattr(references, "shortcuts", lambda way=way: way)
         module = model(layers=1)
         snapshot = Snapshot(module)
         (CHANGES | NO_CHANGES)[name](module[-1])
@@ -28,7 +28,7 @@ def test_both_give_one_verdict(name, monkeypatch):
 
 def test_an_unknown_interpreter_gets_the_plain_way(monkeypatch):
     monkeypatch.setattr("sys.version_info", (3, 99, 0))
-    assert references._shortcuts.__wrapped__() is plain
+    assert references.shortcuts.__wrapped__() is plain
 
 
 @pytest.mark.skipif(not interpreter.is_known(), reason="this interpreter has only the plain way")

@@ -50,7 +50,7 @@ def test_a_failed_capture_runs_without_a_graph(monkeypatch):
     for _ in range(3):  # it is tried again, at ever longer intervals
         image(pair.fast)
     pair.check()
-    assert pair.stats.captures == 2
+    assert pair.stats.captures == 3  # the text encoder, the UNet and a decode this small
 
 
 def test_without_kernels_the_references_run_and_say_why(monkeypatch):
@@ -58,7 +58,7 @@ def test_without_kernels_the_references_run_and_say_why(monkeypatch):
         monkeypatch.setattr(f"compilefast.{module}.why_no_kernels", lambda device: "the GPU is too old")
     pair = Twins("sd15", "cuda")
     pair.check(falls_back="too old")
-    assert pair.stats.captures == 2
+    assert pair.stats.captures == 3  # the text encoder, the UNet and a decode this small
 
 
 def test_another_stream():
