@@ -1,6 +1,8 @@
 """A region stops for a custom attention processor, which cannot tell, whatever it does."""
 
+import functools
 import logging
+import re
 
 import pytest
 import torch
@@ -12,8 +14,8 @@ import compilefast
 from compilefast.guard import snapshot
 from compilefast.runtime.execution import Execution
 from tests.engines.stories import tell, unet
-from tests.pipelines.transformers import notes_of
-from tests.pipelines.twins import image, tiny
+from tests.pipelines.transformers import assert_all_fast, deepened, distance, latents, notes_of
+from tests.pipelines.twins import TOLERANCE, image, tiny
 from tests.runtime import pretend_graphs
 
 PROMPT = torch.randn(1, 3, 8, generator=torch.Generator().manual_seed(2))
@@ -296,3 +298,39 @@ def test_a_lora_scale_of_the_call_reaches_the_processors_layers():
 
     tell(story)
     assert first_block_is_fused(story.model)
+
+
+def with_own_processors(pipe):
+    """Each is a subclass of the one that its layer had. Returns the list of their calls."""
+    calls = []
+    for layer in (*pipe.transformer.modules(), *pipe.vae.modules()):
+        if (kind := type(getattr(layer, "processor", None))) is not type(None):
+
+            @functools.wraps(kind.__call__)
+            def counted(self, *args, call=kind.__call__, **kwargs):
+                calls.append(None)
+                return call(self, *args, **kwargs)
+
+            layer.processor.__class__ = type("Own", (kind,), {"__call__": counted})
+    return calls
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "flux",
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in ("sd35-medium", "pixart", "wan", "qwen-image", "z-image")
+        ),
+    ],
+)
+def test_transformers(name, device_with_graphs):
+    eager, fast = (deepened(name, device_with_graphs) for _ in range(2))
+    expected, found = with_own_processors(eager), with_own_processors(compilefast.compile(fast))
+    for prompt in ("a fox", "a tram"):
+        assert distance(latents(fast, name, 2, prompt), latents(eager, name, 2, prompt)) < TOLERANCE
+    assert len(found) == len(expected) > 0
+    assert_all_fast(fast.transformer)
+    if name not in ("sd35-medium", "qwen-image"):  # each of their blocks has joint attention
+        assert re.search(r"(blocks|layers)\.\* \(", notes_of(fast.transformer).splitlines()[1])

@@ -101,7 +101,10 @@ def test_the_fp32_vae_of_sdxl_compiles_once(twins):
     for _ in range(3):
         pair.check(run=decode_as_sdxl_does)
     # Only the first decode has a graph, which goes when the weights move.
-    assert (pair.stats.compiles, pair.stats.captures) == (1, int(pair.is_fused and pair.device.type == "cuda"))
+    assert (pair.stats.compiles, pair.stats.captures) == (
+        1,
+        int(pair.is_fused and pair.device.type == "cuda"),
+    )
 
 
 def test_textual_inversion(twins):
