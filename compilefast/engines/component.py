@@ -204,14 +204,14 @@ class Component:
             return FRUGAL
         is_split = isinstance(self._engine, SplitEngine)  # A split has to see every op.
         in_loop, is_offloaded = self._role.timestep is not None, moves is Moves.EACH_IMAGE
-        # A large decode's graph would hold gigabytes for good, and an offloaded model captures one for each
-        # image. An offloaded encoder would never replay it, and ranks have to choose alike.
-        is_costly = self._role.is_vae_half or is_offloaded
-        has_no_graphs = not in_loop and (is_offloaded or (is_costly and is_split))
+        # A large decode's graph would hold gigabytes for good, and ranks have to choose alike. An offloaded
+        # encoder would never replay one.
+        is_vae_half = self._role.is_vae_half
+        has_no_graphs = (is_offloaded and not in_loop) or (is_vae_half and is_split)
         return Terms(
             in_loop,
             derived_share=_DERIVED_SHARE_IF_OFFLOADED if is_offloaded else math.inf,
-            graphs="never" if has_no_graphs else "if short" if is_costly and not is_split else "always",
+            graphs="never" if has_no_graphs else "if short" if is_vae_half else "always",
             step_cache=self._options.step_cache if self._role.is_unet else 1,
             shares_blocks=in_loop and not self._role.is_unet and not is_split,
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from compilefast.graph.budget import Budget, attach
-from compilefast.graph.nodes import Stage, arguments, aten, calls_to, shape
+from compilefast.graph.nodes import Stage
 from compilefast.graph.record import Condition, Recording
 from compilefast.graph.result import Result
 from compilefast.graph.stages import Stages, split
@@ -20,11 +20,8 @@ from compilefast.passes.batch_modulation import batch_modulation
 from compilefast.passes.step_cache import mark_deep_features
 from compilefast.runtime.binding import Binding
 from compilefast.runtime.kernels import prepare_kernels
+from compilefast.runtime.launches import is_short, operations_in
 from compilefast.runtime.memory import budget_by_rule
-
-# What the fastest cards compute while Python launches one kernel, about 50 microseconds.
-_OPERATIONS_IN_A_LAUNCH = 4e10
-_PRODUCTS = (aten.linear.default, aten.conv2d.default, aten.conv3d.default)
 
 # As `run_passes`, but it is also given the placeholders of the call's inputs.
 Rewrite = Callable[[Graph, list[Node], Collection[str]], dict[str, int]]
@@ -71,7 +68,7 @@ def build_program(
         placeholders[len(weights) + index].meta["is_conditioning"] = True
     if caches_steps:
         mark_deep_features(recording.graph)
-    operations = sum(map(_operations, calls_to(recording.graph, *_PRODUCTS)))
+    operations = operations_in(recording.graph)
     skip = skipped_passes(options, in_loop)
     if rewrite:
         rewrites = rewrite(recording.graph, placeholders[len(weights) :][: len(inputs)], skip)
@@ -98,7 +95,7 @@ def build_program(
         rewrites=rewrites | ({"step_cache": 1} if caches_steps else {}),
         device=gpu,
         why_no_kernels=no_kernels,
-        is_short=operations < _OPERATIONS_IN_A_LAUNCH * sum(stages.step_ops.values()),
+        is_short=is_short(operations, sum(stages.step_ops.values()), gpu, in_loop),
     )
 
 
@@ -108,7 +105,3 @@ def skipped_passes(options: Options, in_loop: bool) -> list[str]:
         *(() if in_loop else LOOP_PASSES),
         *(() if options.precision == "fp8" else FP8_PASSES),
     ]
-
-
-def _operations(product: Node) -> int:
-    return 2 * math.prod(shape(product)) * math.prod(shape(arguments(product)[1])[1:])

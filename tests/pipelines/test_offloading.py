@@ -9,7 +9,7 @@ import torch
 
 import compilefast
 from compilefast.guard.walk import Walk
-from compilefast.runtime import program
+from compilefast.runtime import launches
 from compilefast.runtime.buffers import Buffer
 from tests.pipelines.transformers import assert_all_fast, deepened, distance, latents
 from tests.pipelines.twins import TOLERANCE, image, tiny
@@ -126,7 +126,7 @@ def test_only_a_short_decode_has_a_graph_and_not_one_for_each_move_of_its_weight
     assert compilefast.stats(decoder).captures == 1
     decoder(latent), decoder(latent)
     assert compilefast.stats(decoder).captures == 2
-    monkeypatch.setattr(program, "_OPERATIONS_IN_A_LAUNCH", 1)
+    monkeypatch.setattr(launches, "_OPERATIONS_IN_A_LAUNCH", 1)
     decoder(latent[..., :2]), decoder(latent[..., :2])
     assert compilefast.stats(decoder).captures == 2
 
