@@ -25,7 +25,7 @@ from compilefast.bench.reading.render import Table, as_markdown, markdown_text, 
 from compilefast.bench.reading.summary import Rows
 from compilefast.bench.results import Row, Run
 from compilefast.bench.tolerances import MAX_PSNR_DB
-from compilefast.bench.variants import EAGER
+from compilefast.bench.variants import EAGER, FUSED, STOCK
 
 HEADLINE, TRANSFORMERS, REGIONS, LOSSY = "h100", "h100-transformers", "h100-regions", "cpu-lossy"
 REGIONS_FLUX, RANKS, PROJECTION = "h100-regions-flux", "h100-ranks", "h100-projection"
@@ -111,7 +111,9 @@ def _section(name: str, run: Run) -> str:
     plot = f" ([plot](../results/{name}-{kind}.png))" if (kind := _plot_kind(name, run)) else ""
     line = one_line(_own_part(run.command, name))
     source = f'<a id="results{name}json"></a>[{file}](../{file}){plot}: {about}, from `` {line} ``.'
-    return "\n\n".join([f"## {title}", source, as_markdown(tables_of(run))])
+    page = _SHOWN_ELSEWHERE.get(name)
+    shown = f"The figures are in {page}.\n" if page else as_markdown(tables_of(run))
+    return "\n\n".join([f"## {title}", source, shown])
 
 
 def _decoder_section(measured: decoder.Measured) -> str:
@@ -146,8 +148,27 @@ def _with_errors(run: Run) -> list[Table]:
     return [overview.headline_table(run), errors]
 
 
-def _with_targets(run: Run) -> list[Table]:
-    return [overview.headline_table(run), *targets.speed_tables(run)]
+def _setups(run: Run) -> list[Table]:
+    """Each of our rows beside the plainest row that has the same set-up."""
+    lines = []
+    for workload, rows in summary.by_workload(run).items():
+        peer = next((name for name in (EAGER, STOCK, FUSED) if name in rows), EAGER)
+        for row in (row for name, row in rows.items() if name not in (EAGER, STOCK)):
+            other = rows.get(peer) if row.variant != peer else None
+            lines.append(
+                [
+                    summary.with_size(workload.model, workload),
+                    workload.setup or "none",
+                    row.variant,
+                    ("stock" if peer == STOCK else peer) if other else "-",
+                    " / ".join(number(summary.wall_ms(each), ".0f") for each in (row, other) if each),
+                    str(summary.speedup(row, other) or "-"),
+                    " / ".join(number(summary.peak_gib(each), ".1f") for each in (row, other) if each),
+                ]
+            )
+    header = ["model", "set-up", "variant", "beside", "ms an image", "speed-up (95%)", "peak GiB"]
+    title = f"A whole image on {run.environment.hardware}, {tables.weights_of(run.rows)}, {run.rounds} rounds"
+    return [Table(title, header, lines, text_columns=4)]
 
 
 def _starts(run: Run) -> list[Table]:
@@ -231,7 +252,7 @@ def _noise(run: Run) -> list[Table]:
 def _plot_kind(name: str, run: Run) -> str | None:
     if "latency" in plots.kinds_of(run):
         return "latency"
-    if name in ("h100-noise", "h100-memory", RANKS, PROJECTION, LOSSY):
+    if name in ("h100-noise", "h100-memory", *_SHOWN_ELSEWHERE):
         return None
     return {"h100-ablation": "stages", "h100-startup": "startup"}.get(name, "speed")
 
@@ -249,14 +270,23 @@ _SECTIONS: dict[str, tuple[str, Callable[[Run], list[Table]]]] = {
     "h100-serving": ("Changing sizes and LoRAs", serving_tables.target_tables),
     "h100-scales": ("Changing an adapter's scale", _changes),
     "h100-serving-transformers": ("Transformers under changing requests", serving_tables.target_tables),
-    REGIONS: ("Offloading, hooks and caches", _with_targets),
-    REGIONS_FLUX: ("FLUX with offloading and caches", _with_targets),
+    REGIONS: ("Offloading, hooks and caches", _setups),
+    REGIONS_FLUX: ("FLUX with offloading and caches", _setups),
     RANKS: ("Several ranks", ranks.result_tables),
     PROJECTION: ("A projection for several GPUs", ranks.projection_tables),
     "h100-cifar10": ("A trained model", _accuracy),
     LOSSY: ("The step cache and stale patches on a trained model", _psnr),
     "h100-ablation": ("What each pass gains", _gains),
     "h100-noise": ("Noise between two processes", _noise),
+}
+_OFFLOADING_PAGE = "[Offloading, hooks and caches](offloading-and-hooks.md)"
+_RANKS_PAGE = "[Several GPUs](several-gpus.md)"
+_SHOWN_ELSEWHERE = {
+    REGIONS: _OFFLOADING_PAGE,
+    REGIONS_FLUX: _OFFLOADING_PAGE,
+    RANKS: _RANKS_PAGE,
+    PROJECTION: _RANKS_PAGE,
+    LOSSY: f"{_OFFLOADING_PAGE} and {_RANKS_PAGE}",
 }
 # Each block's tables, and the files that it shows.
 _BLOCKS: dict[str, tuple[Any, ...]] = {
@@ -276,7 +306,7 @@ _BLOCKS: dict[str, tuple[Any, ...]] = {
         PROJECTION,
     ),
     "breakdown": (breakdown.report, HEADLINE, TRANSFORMERS),
-    "regions": (_with_targets, REGIONS, REGIONS_FLUX),
+    "regions": (_setups, REGIONS, REGIONS_FLUX),
     "step-cache": (partial(_psnr, on_ranks=False), LOSSY),
     "stale": (partial(_psnr, on_ranks=True), LOSSY),
     "ranks": (ranks.result_tables, RANKS),

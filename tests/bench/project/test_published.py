@@ -1,6 +1,7 @@
 """What the repository commits: pages and notebooks made from results/, and the exact counts."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,21 @@ def test_a_block_is_empty_until_its_result_file_is_there(tmp_path):
     pages = publish.pages(tmp_path)
     assert "| flux, 1024x1024, 8 steps | 20.0 | 25.0 | 1.25x" in pages[readme]
     assert "## Transformers" in pages[tmp_path / "docs" / "results.md"]
+
+
+def test_a_set_ups_row_stands_beside_its_peer_on_one_page(tmp_path):
+    plain = results.Workload("sd15", 512, 512, 50)
+    hooked = replace(plain, setup="hook")
+    rows = [row("fused", 250, plain), row("fused-cached", 100, plain)]
+    rows += [row("eager", 1600, hooked), row("fused", 400, hooked)]
+    saved(tmp_path / "results" / "h100.json", row("fused", 250))
+    saved(tmp_path / "results" / "h100-regions.json", *rows)
+    (tmp_path / "README.md").write_text("".join([*publish.markers("headline"), *publish.markers("regions")]))
+    readme, page = publish.pages(tmp_path).values()
+    assert "| none | fused | - | 250 | - |" in readme
+    assert "| none | fused-cached | fused | 100 / 250 | 2.50x" in readme
+    assert "| hook | fused | eager | 400 / 1600 | 4.00x" in readme
+    assert "offloading-and-hooks.md" in page and "400 / 1600" not in page
 
 
 @pytest.mark.slow
