@@ -41,8 +41,6 @@ from compilefast.ops.operands import cdiv
 from compilefast.passes.fp8.attention import attention_after, emit_attention
 from compilefast.passes.fp8.matchers import next_layer, projection_of, weight_and_bias
 
-QUANTIZES_ATTENTION = True
-
 
 def quantize_linears(graph: Graph) -> int:
     """Returns the number of GEMMs."""
@@ -55,7 +53,7 @@ def quantize_linears(graph: Graph) -> int:
             matches += _feed_forward(norm, projection)
         elif is_call(projection, projected_cross_attention):
             matches += _cross_attention(norm, projection)
-        elif QUANTIZES_ATTENTION and (attention := attention_after(norm, projection)):
+        elif attention := attention_after(norm, projection):
             matches += _self_attention(norm, projection, attention)
         else:
             replace(projection, emit(projection, fp8_linear, *_operands(norm, projection)))
