@@ -8,6 +8,7 @@ the contents of the rest without an iterator for each.
 import functools
 import gc
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import chain, compress, count, starmap
@@ -18,6 +19,10 @@ from compilefast.guard import interpreter, plain
 from compilefast.runtime.scales import rounded
 
 _BORDER = (object(),)  # shows an item that moves from one holder to the next
+_BORDER_OF_DICTS = {None: _BORDER}
+# From 3.13 on, an object may keep its dict's values within itself. The traversal then finds them there, and
+# not in the dict, until the dict outgrows that room. So both are read in the ordinary way.
+_VALUES_MAY_BE_INLINE = sys.version_info >= (3, 13)
 # Listing and releasing each touch every item, so a batch has to stay in the cache.
 _HOLDERS_PER_BATCH = 256
 
@@ -115,15 +120,30 @@ class _Contents:
 
 class _Batch:
     def __init__(self, holders: list[Any]) -> None:
-        self._with_borders = [_BORDER] * (2 * len(holders))
-        self._with_borders[::2] = holders
         self._dicts = [holder for holder in holders if isinstance(holder, dict)]
+        self._read_dicts: list[dict[Any, Any]] = []
+        self._read_objects: list[Any] = []
+        self._traversed: list[Any] = []
+        for holder in holders:
+            if _VALUES_MAY_BE_INLINE and type(holder) is dict:
+                self._read_dicts += holder, _BORDER_OF_DICTS
+            elif _VALUES_MAY_BE_INLINE and _has_only_its_dict(type(holder)):
+                self._read_objects.append(holder)
+            else:
+                self._traversed += holder, _BORDER
         self._contents = Identities(self._list())
 
     def is_unchanged(self, adopted: Adopted) -> bool:
         return self._contents.are_still(self._list(), adopted)
 
     def _list(self) -> list[Any]:
-        contents = gc.get_referents(*self._with_borders)
+        contents = gc.get_referents(*self._traversed)
         contents += chain.from_iterable(self._dicts)  # the traversal passes over keys that are strings
+        contents += chain.from_iterable(map(dict.values, self._read_dicts))
+        contents += map(type, self._read_objects)
+        contents += map(vars, self._read_objects)
         return contents
+
+
+def _has_only_its_dict(kind: type) -> bool:
+    return bool(kind.__dictoffset__) and kind.__basicsize__ == object.__basicsize__

@@ -1,5 +1,7 @@
 """The shortcuts through CPython's insides, and their plain counterparts, give the same verdicts."""
 
+import sys
+
 import pytest
 
 from compilefast.guard import interpreter, plain, references
@@ -32,11 +34,12 @@ def test_an_unknown_interpreter_gets_the_plain_way(monkeypatch):
 
 
 @pytest.mark.skipif(not interpreter.is_known(), reason="this interpreter has only the plain way")
-def test_a_write_to_another_watched_dict_does_not_move_the_stamp():
-    own, other = {"a": 1}, {"b": 1}
+@pytest.mark.skipif(sys.version_info[:3] == (3, 13, 0), reason="it does not report writes to attributes")
+def test_a_write_to_another_dict_does_not_move_the_stamp():
+    own, other, unwatched = {"a": 1}, {"b": 1}, {"c": 1}
     writes, others = interpreter.DictWrites([own]), interpreter.DictWrites([other])
     before = writes.stamp(), others.stamp()
-    other["b"] = 2
+    other["b"] = unwatched["c"] = 2
     assert writes.stamp() == before[0] and others.stamp() != before[1]
     own["a"] = 2
     assert writes.stamp() != before[0]

@@ -1,13 +1,11 @@
 """Each kind of change that the guard has to see, on the smallest module that has the part."""
 
-import sys
 from collections import OrderedDict
 
 import pytest
 import torch
 from torch import nn
 
-from compilefast.guard.interpreter import DictWrites
 from compilefast.guard.snapshot import Snapshot
 
 
@@ -51,6 +49,24 @@ def test_a_change_is_seen(name):
     assert not snapshot.still_holds(module)
 
 
+def test_a_write_to_an_object_is_seen_in_its_dict():
+    module, arguments = model(layers=1), type("Arguments", (), {})()
+    arguments.scale = 1
+    module[0].options = vars(arguments)
+    snapshot = Snapshot(module)
+    arguments.scale = 2
+    assert not snapshot.still_holds(module)
+
+
+def test_a_dict_that_has_outgrown_its_object_is_no_change():
+    module = model(layers=1)
+    snapshot, names = Snapshot(module), [f"extra_{n}" for n in range(40)]
+    vars(module[0]).update(dict.fromkeys(names))
+    for name in names:
+        delattr(module[0], name)
+    assert snapshot.still_holds(module)
+
+
 def test_a_patched_class_is_seen(monkeypatch):
     module = model()
     snapshot = Snapshot(module)
@@ -75,17 +91,6 @@ def test_a_scale_that_was_undone_is_no_change_and_a_later_one_is():
     assert scaling["scale"] != 0.6 and snapshot.still_holds(module)
     scaling["scale"] *= 0.9
     assert not snapshot.still_holds(module)
-
-
-@pytest.mark.skipif(sys.version_info[:3] == (3, 13, 0), reason="it does not report writes to attributes")
-def test_dicts_are_not_read_while_nothing_writes_to_them():
-    watched, other = {"a": 1}, {"a": 1}
-    writes = DictWrites([watched])
-    before = writes.stamp()
-    other["a"] = 2
-    assert writes.stamp() == before
-    watched["a"] = 2
-    assert writes.stamp() != before
 
 
 @pytest.mark.parametrize("change", [lambda names: names.append("b"), list.clear], ids=["longer", "empty"])
