@@ -10,7 +10,7 @@ permissions:
 
 jobs:
   check:
-    name: ${{ matrix.name }} torch
+    name: ${{ matrix.name }} torch, Python ${{ matrix.python }}
     runs-on: ubuntu-latest
     timeout-minutes: 30
     strategy:
@@ -19,6 +19,7 @@ jobs:
         include:
           - { name: oldest, python: "3.11", torch: "torch==2.11.*" }
           - { name: newest, python: "3.12", torch: "torch" }
+          - { name: newest, python: "3.14", torch: "torch" }
     steps:
       - uses: actions/checkout@v4
         with:

@@ -19,8 +19,9 @@ _HELPERS = (
     *("functools", "inspect", "numbers", "operator", "os", "re", "threading", "types", "typing"),
     *("weakref", "_weakrefset", "importlib"),
 )
-# What runs below these is no part of the computation: modules' bodies, log handlers, ATen's own kernels.
-_OPAQUE = ("logging", "warnings", "_py_warnings", "importlib.metadata", "torch._native")
+# What runs below these is no part of the computation: modules' bodies, log handlers, ATen's own kernels,
+# and annotations, which Python 3.14 evaluates when a signature is first read.
+_OPAQUE = ("logging", "warnings", "_py_warnings", "importlib.metadata", "torch._native", "annotationlib")
 _OWN = ("compilefast.engines", "compilefast.guard", "compilefast.torch_internals")
 
 
