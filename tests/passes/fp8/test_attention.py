@@ -11,7 +11,7 @@ from tests.passes.helpers import randn, step_ops
 WIDTH = 128
 
 
-def ops_of(change=None):
+def ops_of(change=None, disable=()):
     def function(gain, offset, to_q, to_k, to_v, out, bias, x):
         stream = F.linear(x, out, bias)
         normed = F.layer_norm(stream, (WIDTH,), None if change == "no gain" else gain / 2, offset / 4)
@@ -26,7 +26,8 @@ def ops_of(change=None):
     vectors, matrices = randn(*[(WIDTH,)] * 3), [w / WIDTH**0.5 for w in randn(*[(WIDTH, WIDTH)] * 4)]
     with mock.patch("compilefast.ops.fp8.why_unfit", return_value=None):
         weights = [*vectors[:2], *matrices, vectors[2]]
-        return step_ops(function, weights, randn((2, 9, WIDTH)), precision="fp8", relative_error=0.1)
+        inputs = randn((2, 9, WIDTH))
+        return step_ops(function, weights, inputs, precision="fp8", disable=disable, relative_error=0.1)
 
 
 def test_all_between_the_norm_and_the_stream_is_in_e4m3():
@@ -40,6 +41,11 @@ def test_all_between_the_norm_and_the_stream_is_in_e4m3():
 )
 def test_near_miss(change):
     ops = ops_of(change)
+    assert "fp8_linear" in ops and "fp8_self_attention" not in ops
+
+
+def test_it_can_be_switched_off_alone():
+    ops = ops_of(disable=["self_attention"])
     assert "fp8_linear" in ops and "fp8_self_attention" not in ops
 
 
