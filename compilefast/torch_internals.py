@@ -61,6 +61,11 @@ def registry_entries(module: nn.Module) -> str | None:
     return "_keys" if type(module) is nn.ParameterDict and not module else None
 
 
+def inner_convolution(layer: Any) -> Callable[..., Tensor]:
+    """What a convolution's `forward` leaves its padding and arithmetic to."""
+    return layer._conv_forward
+
+
 def is_torch_compiled(module: nn.Module) -> bool:
     attributes = vars(module)
     return "_orig_mod" in attributes["_modules"] or attributes.get("_compiled_call_impl") is not None

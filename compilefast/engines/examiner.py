@@ -19,6 +19,7 @@ from compilefast.errors import Unsettled, Unsupported
 from compilefast.graph.holes import record_hole
 from compilefast.graph.record import Recording
 from compilefast.guard.arguments import describe_call, without_scale
+from compilefast.guard.mixing import mixing_of
 from compilefast.guard.rules import Rules
 from compilefast.guard.snapshot import Snapshot, outline
 from compilefast.guard.surroundings import Surroundings
@@ -156,9 +157,8 @@ class Examiner:
         if has_blocks and not layers and (blocks := self._blocks.stand_ins(module, are_whole=shares_blocks)):
             with contextlib.suppress(Unsupported):  # the model may do more with them than a block allows for
                 return with_stand_ins(blocks)
-        return with_stand_ins(
-            [(outermost_slot(layer), functools.partial(record_hole, n)) for n, layer in enumerate(layers)]
-        )
+        handlers = (functools.partial(record_hole, n, mixing_of(layer)) for n, layer in enumerate(layers))
+        return with_stand_ins(list(zip(map(outermost_slot, layers), handlers, strict=True)))
 
     def let_go(self) -> None:
         """Hold none of the module's weights or layers."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,23 @@ _LAYER = "a layer that holds its own weights"
 _layers: ContextVar[Sequence[nn.Module]] = ContextVar("layers", default=())
 
 
+class Window(NamedTuple):
+    """The rows that one row of a convolution's result reads."""
+
+    reach: int
+    stride: int
+    padding: int
+
+    @classmethod
+    def of(cls, taps: int, stride: int, padding: int, dilation: int) -> "Window":
+        return cls(dilation * (taps - 1) + 1, stride, padding)
+
+
+class Mixing(NamedTuple):
+    first_dim: int  # The dimensions before it are kept apart. It may count from the end.
+    window: Window | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Hole:
     """It names its layer by number, since modules that are alike share a program."""
@@ -28,6 +45,7 @@ class Hole:
     number: int
     result: Spec
     takes_contiguous: bool
+    mixing: Mixing
     has_effects = True  # it may fetch the next layer's weights, so it is neither hoisted nor dropped
     __name__ = "layer"
 
@@ -38,7 +56,9 @@ class Hole:
         return [output]
 
 
-def record_hole(number: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def record_hole(
+    number: int, mixing: Mixing, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
     recorder = active_recorder.get()
     # Outside inference mode, since the layer may keep the weights that it makes.
     with recorder.paused(), torch.inference_mode(False), torch.no_grad():
@@ -49,7 +69,8 @@ def record_hole(number: int, forward: Callable[..., Any], args: Any, kwargs: dic
     elif any(map(torch.is_autocast_enabled, ("cuda", "cpu"))):
         recorder.refusal = recorder.refusal or f"{_LAYER} is called under autocast"
     else:
-        recorder.note_call(Hole(number, Spec.of(result), x.is_contiguous()), args, [result], kwargs, [True])
+        hole = Hole(number, Spec.of(result), x.is_contiguous(), mixing)
+        recorder.note_call(hole, args, [result], kwargs, [True])
     return result
 
 

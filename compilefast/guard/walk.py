@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from compilefast.guard.mixing import mixing_of
 from compilefast.guard.rules import Rules, View, is_custom
 from compilefast.guard.trust import is_foreign_extension
 from compilefast.guard.values import ARRAYS, key_of
@@ -82,6 +83,7 @@ class Walk:
         self.hides_call_scale = False  # whether that would change more than `scales`
         self._scale_numbers: dict[tuple[int, Any], int] = {}
         self._rank_dims: dict[int, int] = {}  # of those tensors and their layers, by address
+        self._classes_of_holes: set[type] = set()
         self._rules = rules
         self._numbers = {id(root): (0,)}
         self._queue: list[tuple[Any, int, Any]] = [(root, 0, "")]
@@ -149,9 +151,7 @@ class Walk:
         if entries := registry_entries(module):
             return (entries,), (attributes[entries],)
         if not is_root and rules.is_hole(module):
-            self.holes.append(module)
-            forms = [(tuple(weight.shape), weight.dtype) for weight in module.parameters()]
-            return ("identity of its class", "its weights' forms"), (self._hold(type(module)), repr(forms))
+            return self._open_hole(module)
         self.classes.add(type(module))
         around = None if is_root else rules.why_not_around(module, self.vouched)
         self.refusal = around or rules.why_not_inside(module, self.vouched)
@@ -173,6 +173,15 @@ class Walk:
             return names, values
         # Without their keys, which are serial numbers.
         return (*names, "hooks"), [*values, tuple(tuple(table.values()) for table in tables)]
+
+    def _open_hole(self, layer: nn.Module) -> tuple[tuple[Any, ...], Iterable[Any]]:
+        if type(layer) not in self._classes_of_holes:
+            self._classes_of_holes.add(type(layer))
+            self.holders += map(vars, type(layer).__mro__[:-1])
+        self.holes.append(layer)
+        forms = [(tuple(weight.shape), weight.dtype) for weight in layer.parameters()]
+        names = "identity of its class", "its weights' forms", "what it mixes"
+        return names, (self._hold(type(layer)), repr(forms), repr(mixing_of(layer)))
 
     def _open_view(self, view: View) -> tuple[tuple[Any, ...], Iterable[Any]]:
         self.holders += view.holders

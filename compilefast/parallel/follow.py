@@ -12,6 +12,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from compilefast.graph.holes import Hole
 from compilefast.graph.nodes import (
     Spec,
     arguments,
@@ -48,6 +49,7 @@ class Follower:
     def __init__(self, graph: Graph, sample: Node, team: Team, what: str) -> None:
         self.team = team
         self.shares: dict[Node, Share] = {}
+        self.replaced_layers: set[Node] = set()
         self._graph, self._what = graph, what
         self._nodes = list(graph.nodes)
         self._from_sample = depending_on([sample], self._nodes)
@@ -63,7 +65,7 @@ class Follower:
         try:
             for node in self._nodes:
                 if node in self._from_sample and node.op != "placeholder":
-                    self._visit(node, mixers.get(node.target))
+                    self._visit(node, mixers.get(Hole if isinstance(node.target, Hole) else node.target))
             if not self.shares and not self._gathered:  # with fewer of them than ranks, all stays whole
                 raise CannotSplit(f"it has nothing that works on {self._what}")
         except CannotSplit:
@@ -73,7 +75,8 @@ class Follower:
         for node, operands in self._gathered.items():
             for operand, whole in operands.items():
                 node.replace_input_with(operand, whole)
-        self._erase(lambda node: node.op == "call_function" and not node.users)
+        layers = {node for node in self._graph.nodes if isinstance(node.target, Hole)} - self.replaced_layers
+        self._erase(lambda node: node.op == "call_function" and not node.users and node not in layers)
 
     def is_from_sample(self, node: Node) -> bool:
         return node in self._from_sample

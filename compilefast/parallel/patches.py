@@ -7,15 +7,18 @@ So it is still one that the passes fuse.
 """
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from compilefast.graph.holes import Hole, Window
 from compilefast.graph.nodes import arguments, aten, is_call, permuted, same_dtype, shape
 from compilefast.ops.norm.normalize import normalize
 from compilefast.parallel.attention import ATTENTION, split_attention
 from compilefast.parallel.follow import Follower, Mixer, add, sliced
+from compilefast.parallel.layers import call_layer, hold_result, layer_on_share
 from compilefast.parallel.moments import moments_of_all
 from compilefast.parallel.rules import local_shape
 from compilefast.parallel.shares import Share
@@ -30,6 +33,7 @@ class Patches:
         self._moments: dict[Node, Node] = {}  # of each norm
         self.mixers: dict[Any, Mixer] = {
             aten.conv2d.default: self._convolution,
+            Hole: self._layer,
             _UPSAMPLE: self._resizing,
             aten.pad.default: self._resizing,
             aten.group_norm.default: self._group_norm,
@@ -38,29 +42,51 @@ class Patches:
         }
 
     def _convolution(self, follower: Follower, node: Node) -> bool:
-        x, weight, bias, strides, paddings, dilations, _ = arguments(node)
-        if len(shape(x)) != 4 or weight in follower.shares or bias in follower.shares:
+        _, weight, bias, *_ = arguments(node)
+        window = window_of(node)
+        if not window or weight in follower.shares or bias in follower.shares:
             return False
+
+        def convolve(rows: Node, sizes: list[int]) -> Node:
+            return add(node, node.target, rows, *node.args[1:], like=node, sizes=sizes, kwargs=node.kwargs)
+
+        if found := self._by_rows(follower, node, shape(node), window, convolve):
+            follower.hold(node, *found)
+        return True
+
+    def _layer(self, follower: Follower, node: Node) -> bool:
+        hole: Any = node.target
+        if not (window := window_of(node)):
+            return layer_on_share(follower, node)
+        convolve = functools.partial(call_layer, node)
+        if found := self._by_rows(follower, node, hole.result.shape, window, convolve):
+            hold_result(follower, node, *found)
+        return True
+
+    def _by_rows(
+        self,
+        follower: Follower,
+        node: Node,
+        whole: Sequence[int],
+        window: Window,
+        convolve: Callable[[Node, list[int]], Node],
+    ) -> tuple[Share, Node] | None:
+        """This rank's rows of a convolution's `whole` result, unless every rank computes them all."""
+        x, (reach, stride, padding) = arguments(node)[0], window
         height, (rank, ranks) = shape(x)[_ROWS], (follower.team.rank, follower.team.size)
-        if shape(node)[_ROWS] < ranks:
+        if whole[_ROWS] < ranks:
             follower.keep_whole(node)
-            return True
-        stride, padding, reach = strides[0], paddings[0], dilations[0] * (shape(weight)[2] - 1) + 1
-        if padding >= reach:
-            return False
-        share = Share.even(_ROWS, shape(node)[_ROWS], ranks)
+            return None
+        share = Share.even(_ROWS, whole[_ROWS], ranks)
         # A window starts on the grid of the stride. That of a doubled map is made of whole pairs.
         unit, above = 2 if _doubles_rows(x) and stride == 1 else 1, -(-padding // stride)
         bounds = [((a - above) * stride, (b - 1) * stride - padding + reach) for ((a, b),) in share.spans]
-        window = Share.of(_ROWS, ([(max(0, a - a % unit), min(height, b + b % unit))] for a, b in bounds))
-        (start, stop), (first, last) = window.spans[rank][0], share.spans[rank][0]
-        sizes = list(shape(node))
+        read = Share.of(_ROWS, ([(max(0, a - a % unit), min(height, b + b % unit))] for a, b in bounds))
+        (start, stop), (first, last) = read.spans[rank][0], share.spans[rank][0]
+        sizes = list(whole)
         sizes[_ROWS] = (stop - start + 2 * padding - reach) // stride + 1
-        rows = self._window(follower, x, window)
-        result = add(node, node.target, rows, *node.args[1:], like=node, sizes=sizes, kwargs=node.kwargs)
-        wanted = first - start // stride, last - start // stride
-        follower.hold(node, share, sliced(node, result, _ROWS, (wanted,)))
-        return True
+        result = convolve(self._window(follower, x, read), sizes)
+        return share, sliced(node, result, _ROWS, ((first - start // stride, last - start // stride),))
 
     def _window(self, follower: Follower, x: Node, window: Share) -> Node:
         """The rows are fetched before the op that the passes would fuse with the convolution."""
@@ -108,6 +134,17 @@ class Patches:
         result = add(norm, normalize, *args, like=norm, sizes=shape(patch))
         result.meta["whole_shape"] = shape(norm)
         return permuted(norm, result, [0, len(shape(x)) - 1, *range(1, len(shape(x)) - 1)])
+
+
+def window_of(node: Node) -> Window | None:
+    """If `node` convolves a batch of maps, and each row of its result reads some of their own."""
+    window = node.target.mixing.window if isinstance(node.target, Hole) else None
+    if is_call(node, aten.conv2d.default):
+        _, weight, _, strides, paddings, dilations, _ = arguments(node)
+        window = Window.of(shape(weight)[2], strides[0], paddings[0], dilations[0])
+    return (
+        window if window and len(shape(arguments(node)[0])) == 4 and window.padding < window.reach else None
+    )
 
 
 def _to_last(before: Node, x: Node) -> Node:

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch.fx import Graph, Node
 
 from compilefast.errors import ParallelError
-from compilefast.graph.nodes import arguments, aten, calls_to, depending_on, erase_dead_nodes, shape
+from compilefast.graph.holes import Hole
+from compilefast.graph.nodes import depending_on, erase_dead_nodes, shape
 from compilefast.parallel.attention import (
     ATTENTION,
     begin_at_attention,
@@ -15,9 +17,10 @@ from compilefast.parallel.attention import (
 )
 from compilefast.parallel.degrees import Parallel
 from compilefast.parallel.exchanges import Exchange
-from compilefast.parallel.follow import CannotSplit, Follower
+from compilefast.parallel.follow import CannotSplit, Follower, Mixer
+from compilefast.parallel.layers import layer_on_share
 from compilefast.parallel.moments import add_while_measuring
-from compilefast.parallel.patches import Patches
+from compilefast.parallel.patches import Patches, window_of
 from compilefast.parallel.shares import Share
 from compilefast.parallel.wire import Team, Traffic
 from compilefast.passes import PASS_NAMES, run_passes
@@ -67,7 +70,8 @@ class Split:
                 patches = Patches(by_heads=degrees.sequence > 1, may_be_stale=bool(degrees.stale_after))
                 Follower(graph, sample, team, "rows").run(patches.mixers)
             else:
-                Follower(graph, sample, team, "tokens").run({ATTENTION: begin_at_attention})
+                mixers: dict[Any, Mixer] = {ATTENTION: begin_at_attention, Hole: layer_on_share}
+                Follower(graph, sample, team, "tokens").run(mixers)
         return degrees
 
     def _choose(self, graph: Graph, sample: Node) -> Parallel:
@@ -80,8 +84,7 @@ class Split:
             except CannotSplit:
                 pass
         rest, maps = self.ranks // degrees.guidance, depending_on([sample], graph.nodes)
-        convolutions = (arguments(node) for node in calls_to(graph, aten.conv2d.default) if node in maps)
-        has_halos = any(shape(weight)[2] > stride[0] for _, weight, _, stride, *_ in convolutions)
+        has_halos = any(window.reach > window.stride for window in filter(None, map(window_of, maps)))
         return replace(degrees, patches=rest) if has_halos else replace(degrees, sequence=rest)
 
     def _split_batch(self, graph: Graph, sample: Node) -> None:
@@ -96,4 +99,4 @@ class Split:
         team = Team((self.rank % half, self.rank % half + half), self.rank // half)
         follower, share = Follower(graph, sample, team, "a batch's images"), Share.even(0, batch, 2)
         follower.hold(sample, share, follower.take(sample, share))
-        follower.run({})
+        follower.run({Hole: layer_on_share})
