@@ -17,15 +17,14 @@ def mixing_of(layer: Any) -> Mixing:
         return Mixing(-len(layer.normalized_shape))
     if type(layer).forward is nn.GroupNorm.forward:
         return Mixing(1)
-    # People patch a convolution to make images that tile.
-    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and not why_custom(
-        [inner_convolution(layer)], ()
-    ):
-        return Mixing(-1 - len(layer.kernel_size), _window(layer))
-    return Mixing(0)
+    if not isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return Mixing(0)
+    is_patched = why_custom([inner_convolution(layer)], ())  # as people do to make images that tile
+    return Mixing(0) if is_patched else Mixing(-1 - len(layer.kernel_size), _window(layer))
 
 
 def _window(layer: nn.Module) -> Window | None:
     if not isinstance(layer, nn.Conv2d) or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
         return None
-    return Window.of(layer.kernel_size[0], layer.stride[0], layer.padding[0], layer.dilation[0])
+    settings: Any = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+    return Window.of(*(each if isinstance(each, int) else each[0] for each in settings))

@@ -142,9 +142,9 @@ def window_of(node: Node) -> Window | None:
     if is_call(node, aten.conv2d.default):
         _, weight, _, strides, paddings, dilations, _ = arguments(node)
         window = Window.of(shape(weight)[2], strides[0], paddings[0], dilations[0])
-    return (
-        window if window and len(shape(arguments(node)[0])) == 4 and window.padding < window.reach else None
-    )
+    if window is None or window.padding >= window.reach:
+        return None
+    return window if len(shape(arguments(node)[0])) == 4 else None
 
 
 def _to_last(before: Node, x: Node) -> Node:

@@ -83,12 +83,13 @@ def wrapping_round(layer, x, weight, bias):
     return F.conv2d(F.pad(x, widths, "circular"), weight, bias, layer.stride)
 
 
-def tiled_later(rank):
+def changed_later(rank):
     eager, pipe = tiny("sd15"), tiny("sd15")
     for unet in (eager.unet, compilefast.compile(pipe.unet, parallel=Parallel(patches=2))):
         unet.conv_out.__class__ = type("Last", (torch.nn.Conv2d,), {})
         cast(unet)
     changes = (
+        lambda patch, unet: [patch.setattr(unet.conv_out, name, 2) for name in ("dilation", "padding")],
         lambda patch, unet: patch.setattr(unet.conv_out, "padding_mode", "circular"),
         lambda patch, unet: patch.setitem(
             vars(unet.conv_out), "_conv_forward", functools.partial(wrapping_round, unet.conv_out)
@@ -106,8 +107,8 @@ def tiled_later(rank):
 
 
 @pytest.mark.exhaustive
-def test_a_convolution_that_comes_to_wrap_round_reads_the_far_rows():
-    for error, effect in on_ranks(2, tiled_later)[0]:
+def test_a_convolution_that_comes_to_read_other_rows_gets_them():
+    for error, effect in on_ranks(2, changed_later)[0]:
         assert error < ROUNDING < effect / 100
 
 
