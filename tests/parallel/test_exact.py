@@ -137,21 +137,29 @@ def test_a_new_scale_costs_no_recording(disable):
         assert recordings == 0
 
 
-def in_fp8(rank):
+def in_fp8(rank, name, parallel):
     fp8.why_unfit, fp8_blocks.BREAK_EVEN_WIDTH = lambda device=None: None, 0
-    pipe = tiny("flux")
-    exact = image(pipe, "flux")
-    alone = image(compilefast.compile(pipe, precision="fp8"), "flux")
-    compilefast.compile(pipe, precision="fp8", parallel=Parallel(sequence=2), strict=True)
-    found = image(pipe, "flux", seed=rank)
+    pipe = tiny(name)
+    exact = image(pipe, name)
+    alone = image(compilefast.compile(pipe, precision="fp8"), name)
+    compilefast.compile(pipe, precision="fp8", parallel=parallel, strict=True)
+    found = image(pipe, name, seed=rank)
     return distance(found, exact), distance(alone, exact), compilefast.stats(pipe).rewrites
 
 
 @pytest.mark.exhaustive
-def test_fp8_is_as_near_as_on_one_rank():
-    for error, alone, rewrites in on_ranks(2, in_fp8):
+@pytest.mark.parametrize(
+    ("name", "parallel", "passes"),
+    [
+        ("flux", Parallel(sequence=2), {"fp8_blocks"}),
+        ("sdxl", Parallel(guidance=2), {"fp8_conv", "fp8_linear"}),
+        ("sdxl", Parallel(patches=2), {"fp8_conv", "fp8_linear"}),
+    ],
+)
+def test_fp8_is_as_near_as_on_one_rank(name, parallel, passes):
+    for error, alone, rewrites in on_ranks(2, in_fp8, name, parallel):
         assert ROUNDING < error < 2 * alone
-        assert rewrites["fp8_blocks"]
+        assert passes <= rewrites.keys()
 
 
 def bytes_from_rank_0(rank):

@@ -110,20 +110,23 @@ def test_a_share_of_flux_gets_every_pass_that_the_whole_does(precision, monkeypa
 
 
 @pytest.mark.exhaustive
-def test_a_patch_of_sdxl_keeps_its_fused_ops(monkeypatch):
-    monkeypatch.setattr(fp8, "why_unfit", lambda device=None: None)
+def test_a_patch_of_sdxl_keeps_its_fused_ops():
     case = sdxl()
-    (whole_ops, whole), (ops, share) = (step_ops(*case, p, "fp8") for p in (None, Parallel(2, patches=4)))
-    for name in (
-        "hoist_conditioning",
-        "geglu_gemm",
-        "cross_attention",
-        "layer_norm",
-        "fp8_conv",
-        "fp8_linear",
-    ):
+    (whole_ops, whole), (ops, share) = (step_ops(*case, p, "native") for p in (None, Parallel(2, patches=4)))
+    for name in ("hoist_conditioning", "geglu_gemm", "cross_attention", "layer_norm"):
         assert share[name] == whole[name]
     assert share["conv_gemm"] + share["winograd_conv"] == whole["conv_gemm"] + whole["winograd_conv"]
     assert (ops["normalize"], ops["conv"]) == (whole_ops["normalize"], whole_ops["conv"])
     assert ops["self_attention"] == ops["all_keys"] == 70
     assert ops["measure_groups"] == 46 and ops["add"] + ops["bias_residual"] < 20
+
+
+@pytest.mark.exhaustive
+def test_what_a_share_of_sdxl_runs_in_fp8(monkeypatch):
+    monkeypatch.setattr(fp8, "why_unfit", lambda device=None: None)
+    case, splits = sdxl(), (None, Parallel(guidance=2), Parallel(2, patches=4))
+    (_, whole), (_, half), (ops, patch) = (step_ops(*case, split, "fp8") for split in splits)
+    assert half | {"simplify": 0} == whole | {"simplify": 0}
+    # A patch keeps self-attention, its last layer and Winograd's products in 16 bits.
+    assert patch["fp8_linear"] == whole["fp8_linear"] - ops["self_attention"] == 350
+    assert patch["fp8_conv"] == ops["conv_gemm"] == 10
