@@ -110,9 +110,11 @@ def test_a_share_of_flux_gets_every_pass_that_the_whole_does(precision, monkeypa
 
 
 @pytest.mark.exhaustive
-def test_a_patch_of_sdxl_keeps_its_fused_ops():
+@pytest.mark.parametrize("precision", ["native", "fp8"])
+def test_a_patch_of_sdxl_keeps_its_fused_ops(precision, monkeypatch):
+    monkeypatch.setattr(fp8, "why_unfit", lambda device=None: None)
     case = sdxl()
-    (whole_ops, whole), (ops, share) = (step_ops(*case, p, "native") for p in (None, Parallel(2, patches=4)))
+    (whole_ops, whole), (ops, share) = (step_ops(*case, p, precision) for p in (None, Parallel(2, patches=4)))
     for name in ("hoist_conditioning", "geglu_gemm", "cross_attention", "layer_norm"):
         assert share[name] == whole[name]
     assert share["conv_gemm"] + share["winograd_conv"] == whole["conv_gemm"] + whole["winograd_conv"]
