@@ -17,6 +17,7 @@ from compilefast.engines.first_call import Edits
 from compilefast.engines.interception import Handler, Slot, outermost_slot
 from compilefast.errors import Unsupported
 from compilefast.graph.blocks import Block, call_block, record_block
+from compilefast.graph.errands import as_errand
 from compilefast.graph.recorder import active_recorder
 from compilefast.guard.arguments import describe_call
 from compilefast.guard.rules import Rules
@@ -34,6 +35,7 @@ class AlikeBlocks:
         self._rules = replace(rules, allows_holes=False, allows_hooks=False)
         self._snapshots: dict[nn.Module, Snapshot] = {}
 
+    @as_errand
     def stand_ins(self, model: nn.Module, are_whole: bool) -> list[tuple[Slot, Handler]]:
         """For one recording."""
         known: dict[Hashable, Block | None] = {}
@@ -51,6 +53,7 @@ class AlikeBlocks:
             kinds = Counter(_kind(self._snapshots[block]) for block in blocks)
             yield from (b for b in blocks if kinds[_kind(self._snapshots[b])] >= FEWEST_ALIKE)
 
+    @as_errand
     def _snapshot(self, block: nn.Module) -> Snapshot:
         """The model may change its blocks for the length of its call, as with a LoRA's scale."""
         if block not in self._snapshots or not self._snapshots[block].still_holds(block):

@@ -121,7 +121,7 @@ class Examiner:
         if lets_go and self._snapshot and self._snapshot.weights.tensors:
             self.let_go()
 
-    def watch(self, module: nn.Module, snapshot: Snapshot, call: Call, original: Original) -> None:
+    def watch(self, module: nn.Module, snapshot: Snapshot, call: Call, original: Original) -> Evidence:
         """Make the original call, and raise unless it ran only trusted code and changed nothing."""
         before, evidence, state = (
             keep_arguments(call),
@@ -146,6 +146,7 @@ class Examiner:
         if foreign or excess:
             raise Unsupported(foreign or excess)
         original.before = before
+        return evidence
 
     def record(self, module: nn.Module, snapshot: Snapshot, shares_blocks: bool, call: Call) -> Recording:
         def with_stand_ins(stand_ins: list[tuple[Slot, Handler]]) -> Recording:

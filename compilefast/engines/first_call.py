@@ -1,6 +1,7 @@
 """A call of a new kind is made as the caller made it. Only if that left no other trace is it recorded."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -36,15 +37,19 @@ def call_plainly(original: Callable[[], Any], call: Call, may_keep_caches: bool 
 
 def record_call(function: Callable[..., Any], weights: list[Tensor], call: Call) -> Recording:
     """Its result is a pair: what `function` returns, and its edits of its lists and dicts."""
+    found: dict[int, Any] = {}
 
     def forward(*tensors: Tensor) -> tuple[Any, dict[int, Any]]:
         own = call.on(tensors)
         edits = Edits(own)
         args, kwargs = own.arguments
-        return function(*args, **kwargs), edits.found()
+        result = function(*args, **kwargs)
+        found.update(edits.found())
+        return result, found
 
     with inner_modules_in_eager():
-        return record(forward, weights, call.tensors)
+        recording = record(forward, weights, call.tensors)
+    return replace(recording, edits_containers=bool(found))
 
 
 class Edits:

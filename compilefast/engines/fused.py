@@ -13,11 +13,14 @@ from compilefast.counters import Counters
 from compilefast.engines.causes import History
 from compilefast.engines.examiner import Examiner, Key
 from compilefast.engines.fallback import Original
+from compilefast.engines.precedents import Precedents
 from compilefast.engines.replay import deliver, run_again, run_first
 from compilefast.engines.role import Role
 from compilefast.errors import Obstructed, Unsupported
+from compilefast.graph.record import Recording
 from compilefast.guard.modes import require_plain_inference
 from compilefast.guard.snapshot import Snapshot
+from compilefast.guard.watched_call import Evidence
 from compilefast.ops.precompile import starting_triton
 from compilefast.runtime.call import Call
 from compilefast.runtime.capture import caller_is_capturing
@@ -39,6 +42,7 @@ class FusedEngine:
         self._role = role
         self._counters = counters
         self._history = History(once_an_image=role.is_vae_half)
+        self._precedents = Precedents(examiner)
         self._runner = runner
         self._path = path
 
@@ -119,23 +123,32 @@ class FusedEngine:
         snapshot = self.examiner.snapshot(module)
         key = self.examiner.key(snapshot, call, occasion.terms)
         cause = self._history.cause(key, snapshot)
+        recording = evidence = None
         if original.before is None:
             self._history.require_prospect(key, cause, [tensor.shape for tensor in call.tensors])
-            try:
-                with starting_triton(() if caller_is_capturing() else call.tensors):
-                    self.examiner.watch(module, snapshot, call, original)
-            except Unsupported as refusal:
-                if type(refusal) is Unsupported:
-                    self._runner.programs.refuse(
-                        self.examiner.key(snapshot, call, occasion.terms), str(refusal)
-                    )
-                raise
-            snapshot = self.examiner.snapshot(module)
-            key = self.examiner.key(snapshot, call, occasion.terms)
-        record = functools.partial(self.examiner.record, module, snapshot, occasion.terms.shares_blocks)
+            recording = self._precedents.follow(module, snapshot, key, call)
+            if recording is None:
+                evidence = self._watch(module, snapshot, call, original, occasion)
+                snapshot = self.examiner.snapshot(module)
+                key = self.examiner.key(snapshot, call, occasion.terms)
+
+        def record(before: Call) -> Recording:
+            return recording or self._precedents.record(module, snapshot, key, before, evidence)
+
         result = run_first(self._runner, key, record, snapshot.weights, call, original, occasion)
         self._recorded(key, snapshot, cause, started)
         return result
+
+    def _watch(
+        self, module: nn.Module, snapshot: Snapshot, call: Call, original: Original, occasion: Occasion
+    ) -> Evidence:
+        try:
+            with starting_triton(() if caller_is_capturing() else call.tensors):
+                return self.examiner.watch(module, snapshot, call, original)
+        except Unsupported as refusal:
+            if type(refusal) is Unsupported:
+                self._runner.programs.refuse(self.examiner.key(snapshot, call, occasion.terms), str(refusal))
+            raise
 
     def _recorded(self, key: Key, snapshot: Snapshot, cause: str, started: float) -> None:
         self._history.ran(key, snapshot, is_replay=False)

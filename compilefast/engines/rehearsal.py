@@ -1,14 +1,12 @@
 """Record a module around its layers with custom code, before that code has run.
 
 The code may run only once, and at the first call on the same values as at any later one. So the module is
-tried with zeros for those layers' results. That is no call of the caller's, and must leave no trace: it stops
-short of any other custom code, a recording writes to no tensor, and attributes are put back.
+recorded warily, with zeros for those layers' results.
 """
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,38 +16,29 @@ from compilefast.engines.examiner import Examiner
 from compilefast.engines.fallback import Original
 from compilefast.engines.first_call import Edits, keep_arguments
 from compilefast.engines.interception import intercepted, outermost_slot
+from compilefast.engines.wary import record_warily
 from compilefast.errors import Unsupported
 from compilefast.graph.nodes import Spec
 from compilefast.graph.pauses import Pause, hand_on_inputs
 from compilefast.graph.record import Recording
 from compilefast.graph.recorder import active_recorder
 from compilefast.guard.arguments import describe_call
-from compilefast.guard.saved import Change, Saved, undo
+from compilefast.guard.saved import Change, Saved
 from compilefast.guard.snapshot import Snapshot
-from compilefast.guard.trust import custom_code
-from compilefast.guard.watched_call import Evidence, unwatched, watch
+from compilefast.guard.watched_call import unwatched
 from compilefast.runtime.call import Call
-
-_RECORDING_CODE = ("compilefast.graph.", "compilefast.pipelines.", "compilefast.runtime.")
 
 StandIn = Callable[[int, Call], Tensor]  # is given a layer's number, and its call
 
 
-class _Stop(BaseException):
-    """No library's `except` clause is meant for it."""
-
-
-class _WaryEvidence(Evidence):
-    def observe(self, frame: FrameType, event: str, function: Any) -> None:
-        if not str(frame.f_globals.get("__name__")).startswith(_RECORDING_CODE):
-            super().observe(frame, event, function)
-        if self.foreign:
-            raise _Stop
-
-
 def rehearse(module: nn.Module, snapshot: Snapshot, examiner: Examiner, call: Call) -> Recording:
-    changes = changes_from_now(module, snapshot)
-    recording = _record_warily(module, snapshot, examiner, keep_arguments(call), changes)
+    changes, kept = changes_from_now(module, snapshot), keep_arguments(call)
+
+    def record() -> Recording:
+        with _standing_in(snapshot, functools.partial(_record_pause, kept)):
+            return examiner.record(module, snapshot, False, kept)
+
+    recording = record_warily(module, snapshot, record)
     # It is now known to have no effects, so it can be watched like any other call.
     own, earlier = keep_arguments(call), len(changes())
 
@@ -75,22 +64,6 @@ def changes_from_now(module: nn.Module, snapshot: Snapshot) -> Callable[[], list
     tables = {id(place.table): place.table for place in snapshot.weights.scales.places}
     rest = Saved([vars(module), *tables.values()])
     return lambda: [*snapshot.saved.changes(), *rest.changes()]
-
-
-def _record_warily(
-    module: nn.Module, snapshot: Snapshot, examiner: Examiner, call: Call, changes: Callable[[], list[Change]]
-) -> Recording:
-    evidence, earlier = _WaryEvidence(), {(id(each.holder), each.key) for each in changes()}
-    try:
-        with _standing_in(snapshot, functools.partial(_record_pause, call)):
-            recording = watch(functools.partial(examiner.record, module, snapshot, False, call), evidence)
-    except _Stop:
-        pass
-    finally:
-        undo(made := [each for each in changes() if (id(each.holder), each.key) not in earlier])
-    if evidence.foreign or made:
-        raise Unsupported(custom_code(evidence.foreign) if evidence.foreign else "its call changes it")
-    return recording
 
 
 @contextmanager

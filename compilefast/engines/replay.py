@@ -27,9 +27,8 @@ def run_first(
     original: Original,
     occasion: Occasion,
 ) -> Any:
-    """After the original has run and passed. Its result is dropped, so that all calls give the same bits."""
-    before, program = original.before, None
-    assert before is not None
+    """If the original has run, it has passed. Its result is dropped, so that all calls give the same bits."""
+    before, program = original.before or call, None
     try:
         program = runner.find(key, weights, before)  # made before memory ran out, say
         program = program or runner.add(key, record(before), weights, before, occasion)
@@ -44,7 +43,7 @@ def run_first(
             )
         raise
     _require_separate_writes(program, weights, call)
-    return deliver(program, outputs, weights, call, is_done=True)
+    return deliver(program, outputs, weights, call, is_done=original.has_run)
 
 
 def run_again(runner: Runner, program: Program, weights: Weights, call: Call, occasion: Occasion) -> Any:

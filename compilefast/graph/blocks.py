@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from compilefast.graph.errands import as_errand
 from compilefast.graph.nodes import Spec, Stage, arguments, aten, erase_dead_nodes, latest_input_stage, stage
 from compilefast.graph.record import run_recorded
 from compilefast.graph.recorder import Recorder
@@ -65,6 +66,7 @@ def record_block(
     return Block(recorder.graph, skeleton, [(passed_on | outputs).get(id(part), part) for part in parts])
 
 
+@as_errand
 def call_block(recorder: Recorder, block: Block, tensors: Sequence[Tensor], is_whole: bool = True) -> Any:
     """Write the call down without making it. The result holds zeros, on which a recording cannot depend.
 

@@ -106,9 +106,10 @@ def depending_on(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
 
 def arguments(node: Node) -> list[Any]:
     """A call's arguments by position, with an ATen op's defaults filled in."""
-    if not isinstance(node.target, OpOverload):
-        return list(node.args)
-    return list(named_arguments(node.target, node.args, node.kwargs).values())
+    target, args, kwargs = node.target, node.args, node.kwargs
+    if not isinstance(target, OpOverload) or (not kwargs and len(args) == len(schema_of(target).defaults)):
+        return list(args)
+    return list(named_arguments(target, args, kwargs).values())
 
 
 def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

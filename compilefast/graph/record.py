@@ -32,6 +32,7 @@ class Recording:
     conditions: list[Condition]  # on what the graph takes. It stands for a call only if all hold.
     scales: Tensor | None = None  # its last weight, if the module has scales
     is_pinned: bool = False  # whether it holds for no other values of those
+    edits_containers: bool = False  # the lists and dicts among its arguments
 
 
 def record(function: Callable[..., Any], weights: Sequence[Tensor], inputs: Sequence[Tensor]) -> Recording:
@@ -55,10 +56,8 @@ def run_recorded(
     with torch.inference_mode():
         # Copies tell apart a tensor that is passed twice, and take any writes.
         copies = list(map(exact_copy, inputs))
-        for weight in weights:
-            recorder.add_placeholder(weight, Stage.WEIGHTS)
-        for copy in copies:
-            recorder.add_placeholder(copy, Stage.STEP)
+        recorder.add_placeholders(weights, Stage.WEIGHTS)
+        recorder.add_placeholders(copies, Stage.STEP)
         try:
             returned = torch.compiler.disable(recorder.run)(function, copies)
         except Exception as error:

@@ -7,7 +7,7 @@ replay could not stand for, it notes the reason, and lets the rest run without e
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from compilefast.errors import Unsupported
+from compilefast.graph.errands import as_errand
+from compilefast.graph.layouts import run_for_recording
 from compilefast.graph.mutation import Memory, ViewStep, pure_variant, write_to_copy
 from compilefast.graph.nodes import Spec, Stage, aten, latest_input_stage, spec, stage
 from compilefast.graph.support import HostReads, reads_values, run_without_effects, why_refused
@@ -115,7 +117,10 @@ class Recorder(DispatchMode):
             self._track(result, node, _memory_of(result, node), ()).memory.writable = writable
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return self._dispatch(op, args, kwargs or {})
+
+    @as_errand
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.is_paused:
             return op(*args, **kwargs)
         if op is aten.detach_.default:  # `torch.tensor` ends with it
@@ -140,7 +145,7 @@ class Recorder(DispatchMode):
             self._record_write(op, args[0], node_args, node_kwargs, tensors)
             return op(*args, **kwargs)
 
-        result = op(*args, **kwargs)
+        result = run_for_recording(op, args, kwargs, lambda: _is_unreadable(map(self.node_of, tensors)))
         if isinstance(result, Tensor) and not reads_values(op):
             if id(result) not in map(id, tensors):  # else a no-op, such as eval-mode dropout
                 node = self._call(op, node_args, node_kwargs, Spec.of(result))
@@ -175,6 +180,11 @@ class Recorder(DispatchMode):
         # What has been through a layer, or is no whole number, would hardly ever be the same again.
         if node.meta["is_learnt"] or not _is_whole(value) or len(self.reads) > _MOST_READS:
             raise Unsupported(f"a tensor is read on the host ({name})")
+
+    @as_errand
+    def add_placeholders(self, tensors: Sequence[Tensor], depends_on: Stage) -> None:
+        for tensor in tensors:
+            self.add_placeholder(tensor, depends_on)
 
     def add_placeholder(self, tensor: Tensor, depends_on: Stage) -> _Tracked:
         node = self.graph.placeholder(depends_on.name.lower())
@@ -257,6 +267,12 @@ class Recorder(DispatchMode):
 
 def _memory_of(tensor: Tensor, node: Node) -> Memory:
     return Memory(node, tensor.stride(), int(tensor.storage_offset()))
+
+
+def _is_unreadable(operands: Iterable[Node]) -> bool:
+    """A read of what has been through a layer is refused, and no cache can keep what comes of an input."""
+    nodes = list(operands)
+    return any(node.meta["is_learnt"] for node in nodes) and Stage.STEP in map(stage, nodes)
 
 
 def _is_whole(value: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from compilefast.errors import Unsupported
+from compilefast.graph.errands import as_errand
 from compilefast.graph.nodes import Spec
 
 _SHARED = (type, types.FunctionType)  # a copy would be no use
@@ -39,6 +40,7 @@ class Result:
         return any(type(part) is Place and part.view for part in self.parts)
 
 
+@as_errand
 def take_apart(value: Any) -> tuple[bytes, list[Any]]:
     """Its skeleton and its parts, among which each tensor stands once."""
     file = io.BytesIO()

@@ -34,6 +34,7 @@ class Snapshot:
         self.kinds_paused_for = {
             type(each) for layer in self.paused for each in rules.library.helpers_of(layer)
         }
+        self.holders = walk.holders
         self.saved = Saved(walk.holders if self.paused else ())
         # What rules a recording out, whatever a call would run.
         is_too_much = len(self.paused) > _MOST_PAUSES or module in self.paused

@@ -10,7 +10,8 @@ import sys
 from types import CodeType, ModuleType
 from typing import Any
 
-LIBRARIES = ("torch", "diffusers", "transformers", "peft")
+_MODEL_LIBRARIES = ("diffusers", "transformers", "peft")
+LIBRARIES = ("torch", *_MODEL_LIBRARIES)
 # What those call on their way. The rest of the standard library has clocks, random numbers and mocks.
 _HELPERS = (
     *("numpy", "accelerate", "huggingface_hub", "packaging", "typing_extensions", "torchvision", "einops"),
@@ -27,6 +28,11 @@ _OWN = ("compilefast.engines", "compilefast.guard", "compilefast.torch_internals
 
 def is_library(code: CodeType) -> bool:
     return _lies_in(code.co_filename, LIBRARIES)
+
+
+def is_model_code(code: CodeType) -> bool:
+    """A library's layers and their helpers, as against the plumbing that a recording also runs."""
+    return _lies_in(code.co_filename, LIBRARIES if code.co_name == "forward" else _MODEL_LIBRARIES)
 
 
 def is_opaque(code: CodeType) -> bool:

@@ -6,6 +6,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from compilefast.errors import Deferred, handles_signal
+from compilefast.graph.errands import Errand
 from compilefast.guard.trust import is_foreign_extension, is_library, is_opaque, is_trusted
 
 
@@ -21,19 +22,32 @@ class Evidence:
             if id(frame.f_code) not in self._judged:
                 self._judge(frame)
         elif event == "c_call" and is_foreign_extension(function.__module__) and not _is_an_aside(frame):
-            self.foreign = self.foreign or f"{function.__module__}.{function.__name__}"
+            self.meet_foreign(f"{function.__module__}.{function.__name__}")
+
+    def meet_foreign(self, name: str) -> None:
+        """It is about to run."""
+        self.foreign = self.foreign or name
+
+    def meet_library(self, frame: FrameType) -> None:
+        self.library_code.append((frame.f_code, frame.f_globals))
+
+    def trusts(self, frame: FrameType) -> bool:
+        return is_trusted(frame.f_code, frame.f_globals)
 
     def _judge(self, frame: FrameType) -> None:
         code = frame.f_code
+        if code is Errand.offer.__code__:
+            frame.f_locals["self"].run()
+            return
         is_vouched = bool(self._vouched) and code in self._vouched
-        if not is_vouched and not is_trusted(code, frame.f_globals):
+        if not is_vouched and not self.trusts(frame):
             if self.foreign is None and _is_an_aside(frame):
                 return  # the same code may yet run as part of the call
-            self.foreign = self.foreign or code.co_qualname
+            self.meet_foreign(code.co_qualname)
         elif is_vouched or is_library(code):
             if _is_an_aside(frame):
                 return
-            self.library_code.append((code, frame.f_globals))
+            self.meet_library(frame)
         self._judged[id(code)] = code
 
 
