@@ -23,7 +23,12 @@ _HELPERS = (
 # What runs below these is no part of the computation: modules' bodies, log handlers, ATen's own kernels,
 # and annotations, which Python 3.14 evaluates when a signature is first read.
 _OPAQUE = ("logging", "warnings", "_py_warnings", "importlib.metadata", "torch._native", "annotationlib")
-_OWN = ("compilefast.engines", "compilefast.guard", "compilefast.torch_internals")
+_OWN = (
+    "compilefast.engines",
+    "compilefast.guard",
+    "compilefast.torch_internals",
+    "compilefast.pipelines.hook_search",
+)
 
 
 def is_library(code: CodeType) -> bool:

@@ -71,13 +71,14 @@ PASSES = (
     # It hides linear layers from any that would follow.
     _load("attention.joint_projections:project_in_place"),
 )
-# What `disable` takes. The last five change what happens around the graph, or below it.
+# What `disable` takes. The last six change what happens around the graph, or below it.
 PASS_NAMES = (
     *(each.name for each in PASSES),
     "batch_modulation",
     "overlap_controlnet",
     "host_timesteps",
     "image_conversion",
+    "hook_search",
     "hopper_kernels",
 )
 LOOP_PASSES = tuple(each.name for each in PASSES if each.loop_only)

@@ -56,11 +56,11 @@ def find_parts(target: Any) -> list[Part]:
     held: dict[str, nn.Module] = {}
     for prefix, pipe in pipelines_in(target).items():
         known = set(held.values())
-        held |= {prefix + name: module for name, module in _modules_of(pipe) if module not in known}
+        held |= {prefix + name: module for name, module in modules_of(pipe) if module not in known}
     return [part for name, module in held.items() for part in _parts_of(name, module)]
 
 
-def _modules_of(pipe: Any) -> Iterator[tuple[str, nn.Module]]:
+def modules_of(pipe: Any) -> Iterator[tuple[str, nn.Module]]:
     for name, value in list(vars(pipe).items()):
         items = enumerate(value) if isinstance(value, list | tuple) else ()
         for label, item in ((name, value), *((f"{name}.{index}", item) for index, item in items)):

@@ -32,7 +32,7 @@ class LibraryRole(Role):
     came_with_pipeline: bool = False
 
     # A pipeline leaves an empty registry of hooks after its first image. One with hooks is seen below.
-    bookkeeping = ("_diffusers_hook",)
+    bookkeeping = ("_diffusers_hook", "modules")  # the second is `hook_search`'s
     wrapping = ("_hf_hook", "_old_forward")
     adapter_records = ("peft_config",)
     view_of = staticmethod(adapters.view_of)

@@ -9,7 +9,7 @@ from torch import nn
 from compilefast.counters import log
 from compilefast.engines.accelerator import accelerator_of, install, uninstall
 from compilefast.options import Options
-from compilefast.pipelines import control_image, host_timesteps, image_conversion
+from compilefast.pipelines import control_image, hook_search, host_timesteps, image_conversion
 from compilefast.pipelines.components import Part, find_parts, is_pipeline, pipelines_in
 from compilefast.pipelines.ranks import join_ranks, options_for
 from compilefast.pipelines.roles import role_of
@@ -61,6 +61,7 @@ class _ProgressBar(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         pipe = self.owner()
+        hook_search.end_on(pipe)
         for part in find_parts(pipe):
             if part.module not in self._seen:
                 self._seen.add(part.module)
@@ -102,6 +103,8 @@ def _look_after(pipe: Any, options: Options | None) -> None:
         (feature.install_on if converts else feature.remove_from)(pipe)
     steps = options is not None and "host_timesteps" not in options.disable
     (host_timesteps.install_on if steps else host_timesteps.remove_from)(getattr(pipe, "scheduler", None))
+    searches = options is not None and options.engine == "fused" and "hook_search" not in options.disable
+    (hook_search.install_on if searches else hook_search.remove_from)(pipe)
     _ProgressBar.remove_from(pipe)
     if options is not None:
         for part in find_parts(pipe):
