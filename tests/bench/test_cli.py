@@ -26,7 +26,7 @@ LONG = "x" * 5000
         ("--variants eager EAGER", "given twice"),
         ("--variants no_such_package.module:function", "cannot find the module 'no_such_package'"),
         ("--models sd15 sd15", "given twice"),
-        ("--suite nope", "ablation, headline"),
+        ("--suite nope", "ablation, around-the-loop, headline"),
         ("--size 8192", "from 64 to 4096"),
         ("--batch 65", "from 1 to 64"),
         ("--rounds 1", "from 2 to 1000"),

@@ -35,7 +35,7 @@ def test_joined_runs_prepare_together_and_are_timed_apart(machine, bench, monkey
     assert [(run.suite, run.rounds, len(run.rows)) for run in runs] == [
         ("headline", 2, 35),
         ("serving", 2, 4),
-        ("targets", 3, 14),
+        ("targets", 3, 10),
     ]
     for run in runs:
         assert {(row.status, len(row.samples)) for row in run.rows} == {("ok", run.rounds)}
@@ -45,7 +45,7 @@ def test_joined_runs_prepare_together_and_are_timed_apart(machine, bench, monkey
     timed = [command for command in history if command.name in TIMED_COMMANDS]
     assert not any(overlap(one, other) for one in timed for other in history)
     profiled = [command for command in history if command.name == "breakdown"]
-    assert len(profiled) == sum(bool(row.breakdown) for run in runs for row in run.rows) == 20
+    assert len(profiled) == sum(bool(row.breakdown) for run in runs for row in run.rows) == 18
     assert not any(
         one.workload == other.workload and one.end > other.start for one in timed for other in profiled
     )
