@@ -29,6 +29,7 @@ from compilefast.bench.variants import EAGER, FUSED, STOCK
 
 HEADLINE, TRANSFORMERS, REGIONS, LOSSY = "h100", "h100-transformers", "h100-regions", "cpu-lossy"
 REGIONS_FLUX, RANKS, PROJECTION = "h100-regions-flux", "h100-ranks", "h100-projection"
+AROUND_THE_LOOP = "h100-around-the-loop"
 DECODER_FILE = "results/decoder/h100.json"
 NOISE_PAIR = ("fused", "fused-again")
 _INTRODUCTION = """# Results
@@ -148,7 +149,7 @@ def _with_errors(run: Run) -> list[Table]:
     return [overview.headline_table(run), errors]
 
 
-def _setups(run: Run) -> list[Table]:
+def _whole_images(run: Run) -> list[Table]:
     """Each of our rows beside the plainest row that has the same set-up."""
     lines = []
     for workload, rows in summary.by_workload(run).items():
@@ -264,14 +265,15 @@ def _read(path: Path) -> str:
 _SECTIONS: dict[str, tuple[str, Callable[[Run], list[Table]]]] = {
     HEADLINE: ("Speed and accuracy", _with_errors),
     "h100-targets": ("Other schedulers, batches and dtypes", _headline),
+    AROUND_THE_LOOP: ("SDXL with its fp32 VAE, and in one step", _whole_images),
     TRANSFORMERS: ("Transformers", _with_errors),
     "h100-startup": ("The first image", _starts),
     "h100-memory": ("Memory", _memory),
     "h100-serving": ("Changing sizes and LoRAs", serving_tables.target_tables),
     "h100-scales": ("Changing an adapter's scale", _changes),
     "h100-serving-transformers": ("Transformers under changing requests", serving_tables.target_tables),
-    REGIONS: ("Offloading, hooks and caches", _setups),
-    REGIONS_FLUX: ("FLUX with offloading and caches", _setups),
+    REGIONS: ("Offloading, hooks and caches", _whole_images),
+    REGIONS_FLUX: ("FLUX with offloading and caches", _whole_images),
     RANKS: ("Several ranks", ranks.result_tables),
     PROJECTION: ("A projection for several GPUs", ranks.projection_tables),
     "h100-cifar10": ("A trained model", _accuracy),
@@ -296,6 +298,7 @@ _BLOCKS: dict[str, tuple[Any, ...]] = {
         targets.speed_tables,
         HEADLINE,
         "h100-targets",
+        AROUND_THE_LOOP,
         TRANSFORMERS,
         "h100-startup",
         "h100-serving",
@@ -306,7 +309,7 @@ _BLOCKS: dict[str, tuple[Any, ...]] = {
         PROJECTION,
     ),
     "breakdown": (breakdown.report, HEADLINE, TRANSFORMERS),
-    "regions": (_setups, REGIONS, REGIONS_FLUX),
+    "regions": (_whole_images, REGIONS, REGIONS_FLUX),
     "step-cache": (partial(_psnr, on_ranks=False), LOSSY),
     "stale": (partial(_psnr, on_ranks=True), LOSSY),
     "ranks": (ranks.result_tables, RANKS),
