@@ -76,6 +76,8 @@ class InductorEngine:
         key = self.examiner.key(snapshot, call, Terms())
         started, compiles = time.perf_counter(), self._counters.events["compiles"]
         if key not in self._verdicts:
+            shapes = [tensor.shape for tensor in call.tensors]
+            self._history.require_prospect(key, self._history.cause(key, snapshot), shapes)
             call = self._admit(module, snapshot, call, original)
         elif reason := self._verdicts[key]:
             raise Unsupported(reason)
@@ -87,7 +89,7 @@ class InductorEngine:
         result = self._run_compiled(module, snapshot, call, occasion.layout)
         if self._counters.events["compiles"] > compiles:
             self._counters.log_recording(self._history.cause(key, snapshot), time.perf_counter() - started)
-        self._history.ran(key, snapshot, is_replay=True)
+        self._history.ran(key, snapshot, is_replay=not original.has_run)
         self.examiner.settled(call)
         return result
 

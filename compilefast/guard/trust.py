@@ -23,6 +23,9 @@ _HELPERS = (
 # What runs below these is no part of the computation: modules' bodies, log handlers, ATen's own kernels,
 # and annotations, which Python 3.14 evaluates when a signature is first read.
 _OPAQUE = ("logging", "warnings", "_py_warnings", "importlib.metadata", "torch._native", "annotationlib")
+# Their counters move with every compiled call in the process. Dynamo reads one whenever a module is made,
+# as in slicing a ModuleList.
+_COMPILERS = ("torch._dynamo", "torch._inductor")
 _OWN = (
     "compilefast.engines",
     "compilefast.guard",
@@ -32,7 +35,8 @@ _OWN = (
 
 
 def is_library(code: CodeType) -> bool:
-    return _lies_in(code.co_filename, LIBRARIES)
+    """Whether a call may depend on the globals that it names."""
+    return _lies_in(code.co_filename, LIBRARIES) and not _lies_in(code.co_filename, _COMPILERS)
 
 
 def is_model_code(code: CodeType) -> bool:

@@ -51,6 +51,25 @@ def test_a_whole_pipeline(configs):
     assert all(config["layout_optimization"] and not config["epilogue_fusion"] for config in configs)
 
 
+def test_a_later_image_runs_nothing_in_eager(configs, watched):
+    pair = Twins("sd15", "cpu", engine="inductor", strict=True)
+    pair.check()
+    assert watched.count("UNet2DConditionModel") == 1
+    watched.clear()
+    pair.check()
+    assert not watched
+
+
+@torch.no_grad()
+def test_calls_that_never_recur_fall_back_and_say_so(configs, watched):
+    model = compilefast.compile(nn.Sequential(nn.ReLU()), engine="inductor")
+    for number in range(30):
+        model[0].number = number
+        model(torch.ones(4))
+    (reason,) = compilefast.stats(model).fallbacks
+    assert "nearly every call" in reason and len(watched) < 20
+
+
 def test_hidden_states_do_not_break_the_graph(configs):
     eager, fast = tiny("sdxl").text_encoder, compilefast.compile(tiny("sdxl").text_encoder, engine="inductor")
     with torch.no_grad():

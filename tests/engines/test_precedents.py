@@ -9,24 +9,10 @@ from torch import nn
 
 import compilefast
 from compilefast.bench import models
-from compilefast.engines.examiner import Examiner
 from compilefast.graph.layouts import Layouts
 from compilefast.graph.nodes import aten
 from compilefast.guard import trust
 from tests.engines.stories import tell, unet
-
-
-@pytest.fixture
-def watched(monkeypatch):
-    """The classes of the modules whose calls were watched in eager."""
-    found, watch = [], Examiner.watch
-
-    def noted(examiner, module, *args):
-        found.append(type(module).__name__)
-        return watch(examiner, module, *args)
-
-    monkeypatch.setattr(Examiner, "watch", noted)
-    return found
 
 
 @pytest.fixture

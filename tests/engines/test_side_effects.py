@@ -218,3 +218,14 @@ def test_a_child_forked_during_a_recording_runs(monkeypatch):
     with while_rewriting(monkeypatch, fork_from_another_thread):
         step(model)
     assert statuses == [0]
+
+
+@torch.no_grad()
+def test_torch_compile_elsewhere_in_the_process_costs_no_recording(watched):
+    elsewhere = torch.compile(lambda x: x + 1, backend="eager")
+    elsewhere(torch.ones(1))
+    model = compilefast.compile(unet(mid_block_type="UNetMidBlock2DCrossAttn"))  # it slices a ModuleList
+    for _ in range(3):
+        step(model)
+        elsewhere(torch.ones(1))
+    assert compilefast.stats(model).compiles == len(watched) == 1
