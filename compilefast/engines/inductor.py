@@ -55,7 +55,7 @@ class InductorEngine:
         self._role = role
         self._options = options
         self._counters = counters
-        self._history = History()
+        self._history = History(once_an_image=role.is_vae_half)
         self._verdicts: dict[Key, str | None] = {}  # why not, or None for calls that Dynamo may have
         self._converted: Snapshot | None = None
         # Dynamo keeps its cache, and its notes on which shapes vary, by code object and its name.
