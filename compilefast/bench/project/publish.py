@@ -253,7 +253,7 @@ def _noise(run: Run) -> list[Table]:
 def _plot_kind(name: str, run: Run) -> str | None:
     if "latency" in plots.kinds_of(run):
         return "latency"
-    if name in ("h100-noise", "h100-memory", *_SHOWN_ELSEWHERE):
+    if name in ("h100-noise", "h100-memory", AROUND_THE_LOOP, *_SHOWN_ELSEWHERE):
         return None
     return {"h100-ablation": "stages", "h100-startup": "startup"}.get(name, "speed")
 
