@@ -6,6 +6,7 @@ from compilefast.engines.examiner import Key
 from compilefast.errors import Deferred
 from compilefast.guard.snapshot import Snapshot
 from compilefast.guard.walk import Row, first_difference
+from compilefast.runtime.call import Call
 
 _MOST_UNPAID = 16
 # For one recording. A new size needs only one: few-step pipelines give no more, and sizes come back.
@@ -44,8 +45,9 @@ class History:
                 found.append(f"{words} ({', '.join(names)})")
         return "; ".join(found) or "other values or scales read on the host, or a smaller budget"
 
-    def require_prospect(self, key: Key, cause: str, shapes: list[tuple[int, ...]]) -> None:
+    def require_prospect(self, key: Key, cause: str, call: Call) -> None:
         """A recording takes as long as many eager calls. Stop making them for calls that never recur."""
+        shapes = [tuple(tensor.shape) for tensor in call.tensors]
         is_new_size, self._shapes = shapes != self._shapes, shapes
         self._paid_by_replay = 1.0 if is_new_size else 1 / _REPLAYS_THAT_PAY
         if is_new_size and self._once_an_image:

@@ -125,7 +125,7 @@ class FusedEngine:
         cause = self._history.cause(key, snapshot)
         recording = evidence = None
         if original.before is None:
-            self._history.require_prospect(key, cause, [tensor.shape for tensor in call.tensors])
+            self._history.require_prospect(key, cause, call)
             recording = self._precedents.follow(module, snapshot, key, call)
             if recording is None:
                 evidence = self._watch(module, snapshot, call, original, occasion)

@@ -76,8 +76,7 @@ class InductorEngine:
         key = self.examiner.key(snapshot, call, Terms())
         started, compiles = time.perf_counter(), self._counters.events["compiles"]
         if key not in self._verdicts:
-            shapes = [tensor.shape for tensor in call.tensors]
-            self._history.require_prospect(key, self._history.cause(key, snapshot), shapes)
+            self._history.require_prospect(key, self._history.cause(key, snapshot), call)
             call = self._admit(module, snapshot, call, original)
         elif reason := self._verdicts[key]:
             raise Unsupported(reason)

@@ -95,7 +95,7 @@ class PausingEngine(FusedEngine):
         self, module: nn.Module, snapshot: Snapshot, key: Key, call: Call, occasion: Occasion
     ) -> Program:
         started, cause = time.perf_counter(), self._history.cause(key, snapshot)
-        self._history.require_prospect(key, cause, [tensor.shape for tensor in call.tensors])
+        self._history.require_prospect(key, cause, call)
         recording = None
         try:
             recording = rehearse(module, snapshot, self.examiner, call)
