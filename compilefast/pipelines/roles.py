@@ -32,8 +32,8 @@ class LibraryRole(Role):
     came_with_pipeline: bool = False
 
     # A pipeline leaves an empty registry of hooks after its first image. One with hooks is seen below.
-    bookkeeping = ("_diffusers_hook", "modules")  # the second is `hook_search`'s
-    wrapping = ("_hf_hook", "_old_forward")
+    bookkeeping = ("_diffusers_hook",)
+    wrapping = ("_hf_hook", "_old_forward", "modules")  # the last is `hook_search`'s
     adapter_records = ("peft_config",)
     view_of = staticmethod(adapters.view_of)
     follows_call_scale = staticmethod(adapters.follows_call_scale)

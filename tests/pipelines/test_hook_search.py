@@ -74,3 +74,20 @@ def test_the_components_are_as_before_in_the_loop_and_after_an_error(pipe):
     arguments = models.call_kwargs("sd15", tiny=True, steps=1)
     pipe(**arguments, callback_on_step_end=lambda *_: seen.append(is_shortened()) or {})
     assert seen == [False] and "check_inputs" not in vars(compilefast.restore(pipe))
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.modules = 2.0
+
+    def forward(self, x):
+        return x * self.modules
+
+
+@torch.no_grad()
+def test_a_layers_own_attribute_of_that_name_is_guarded():
+    model = compilefast.compile(nn.Sequential(Scaled()), trust=[Scaled], strict=True)
+    assert model(torch.ones(1)) == 2
+    model[0].modules = 3.0
+    assert model(torch.ones(1)) == 3
