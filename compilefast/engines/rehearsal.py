@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from compilefast.engines.examiner import Examiner
 from compilefast.engines.fallback import Original
-from compilefast.engines.first_call import Edits, keep_arguments
+from compilefast.engines.first_call import keep_arguments
 from compilefast.engines.interception import intercepted, outermost_slot
 from compilefast.engines.wary import record_warily
 from compilefast.errors import Unsupported
@@ -51,9 +51,8 @@ def rehearse(module: nn.Module, snapshot: Snapshot, examiner: Examiner, call: Ca
         with _standing_in(snapshot, unless_prepared):
             return type(module).forward(module, *own.arguments[0], **own.arguments[1])
 
-    edits = Edits(own)
     examiner.watch(module, snapshot, own, Original(forward))
-    if recording.written_inputs or recording.conditions or edits.found():
+    if recording.written_inputs or recording.conditions or recording.edits_containers:
         raise Unsupported("it writes to its arguments, or reads them on the host")
     hand_on_inputs(recording.graph)
     return recording

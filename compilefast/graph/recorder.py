@@ -116,11 +116,9 @@ class Recorder(DispatchMode):
         for result, node, writable in zip(results, nodes, is_writable, strict=True):
             self._track(result, node, _memory_of(result, node), ()).memory.writable = writable
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._dispatch(op, args, kwargs or {})
-
     @as_errand
-    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if self.is_paused:
             return op(*args, **kwargs)
         if op is aten.detach_.default:  # `torch.tensor` ends with it

@@ -24,7 +24,6 @@ def as_a_librarys(monkeypatch):
         "_lies_in",
         lambda file, modules: "diffusers" in modules if file == __file__ else lies_in(file, modules),
     )
-    monkeypatch.setattr(trust, "LIBRARIES", (*trust.LIBRARIES, "tests"))
 
 
 @pytest.mark.parametrize("stack", [1, 4])
