@@ -1,7 +1,7 @@
 """While a denoiser is recorded, each of its blocks that is like an earlier one takes that one's graph.
 
 A transformer's blocks stay whole, and are rewritten once. A UNet's gain by what the passes fuse across their
-ends, so they are written out at once, and only their recording is spared.
+ends, so they are written out half way.
 """
 
 import functools
@@ -78,7 +78,7 @@ class AlikeBlocks:
                 key = _kind(snapshot), call.signature, tuple(map(_as_key, scales))
                 if key not in known and not snapshot.refusal:
                     known[key] = None
-                    recorded = _record(forward, weights, call)
+                    recorded = _record(forward, weights, call, is_whole)
                     # A block that has read a dial holds its number, which the next block's need not have.
                     known[key] = recorded if key[-1] == tuple(map(_as_key, scales)) else None
                     if not snapshot.still_holds(module):
@@ -88,7 +88,7 @@ class AlikeBlocks:
                 pass  # If the reason holds for the whole model too, its own recording meets it now.
         if block is None:
             return forward(*args, **kwargs)
-        return call_block(recorder, block, [*weights, *call.tensors], is_whole)
+        return call_block(recorder, block, [*weights, *call.tensors])
 
 
 def _deep_stacks(module: nn.Module) -> Iterator[nn.Module]:
@@ -108,7 +108,7 @@ def _as_key(scale: Any) -> Hashable:
     return (repr(scale.value),) if scale.was_read else None
 
 
-def _record(forward: Callable[..., Any], weights: list[Tensor], call: Call) -> Block | None:
+def _record(forward: Callable[..., Any], weights: list[Tensor], call: Call, is_whole: bool) -> Block | None:
     edited = []
 
     def function(*tensors: Tensor) -> Any:
@@ -118,5 +118,5 @@ def _record(forward: Callable[..., Any], weights: list[Tensor], call: Call) -> B
         edited.append(edits.found())
         return result
 
-    block = record_block(function, weights, call.tensors)
+    block = record_block(function, weights, call.tensors, is_whole)
     return None if any(edited) else block

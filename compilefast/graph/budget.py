@@ -56,7 +56,7 @@ def can_afford(*sources: Node, growth: float = 1) -> bool:
     elements = sum(math.prod(shape(node)) * (growth - _is_derived_for_one_use(node)) for node in sources)
     cost = round(elements) * spec(sources[0]).dtype.itemsize * budget.copies
     if not _pay(budget, cost):
-        sources[0].meta["refused"] = sources[0].meta.get("refused", 0) + cost
+        sources[0].meta["refused"] = sources[0].meta.get("refused", 0) + cost // budget.copies
         return False
     return True
 
@@ -70,8 +70,14 @@ def can_afford_in_e4m3(weights: Sequence[Node]) -> bool:
     if not _pay(budget, e4m3_cost(weights) * budget.copies):
         budget.unquantized += len(weights) * budget.copies
         return False
-    budget.refused -= sum(weight.meta.pop("refused", 0) for weight in weights)
+    budget.refused -= sum(weight.meta.pop("refused", 0) for weight in weights) * budget.copies
     return True
+
+
+def pass_on_refusal(placeholder: Node, weight: Node) -> None:
+    """What a block has asked for in vain is noted on the weight of each of its calls."""
+    if refused := placeholder.meta.get("refused"):
+        weight.meta["refused"] = weight.meta.get("refused", 0) + refused
 
 
 def e4m3_cost(weights: Sequence[Node]) -> int:

@@ -7,6 +7,7 @@ the same values for any layout, which leaves passes free to change it.
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -90,7 +91,8 @@ def is_plain_linear(node: Any) -> bool:
 
 def calls_to(graph: Graph, *targets: Any) -> Iterator[Node]:
     """The calls in order, but for those that a rewrite has removed in the meantime."""
-    for node in [node for node in graph.nodes if node.target in targets]:
+    found = (graph.find_nodes(op="call_function", target=target, sort=False) for target in set(targets))
+    for node in sorted(chain.from_iterable(found)):
         if node.users:
             yield node
 

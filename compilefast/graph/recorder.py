@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
-from torch.fx.node import map_arg
+from torch.fx import Node
 
 from compilefast.errors import Unsupported
 from compilefast.graph.errands import as_errand
@@ -92,27 +91,6 @@ class Recorder(DispatchMode):
             return
         call.meta["is_learnt"] = True
         nodes = [self._call(operator.getitem, (call, n), {}, Spec.of(each)) for n, each in enumerate(results)]
-        self._track_all(results, nodes, is_writable)
-
-    def note_graph(
-        self, graph: Graph, args: Sequence[Tensor], results: list[Tensor], is_writable: Sequence[bool]
-    ) -> None:
-        """As `note_call`, but with each call of another recording's graph, as if it had been made here."""
-        try:
-            copies = dict(zip(graph.find_nodes(op="placeholder"), map(self.node_of, args), strict=True))
-        except Unsupported as refusal:
-            self.refusal = self.refusal or str(refusal)
-            return
-        *calls, output = (node for node in graph.nodes if node.op != "placeholder")
-        for node in calls:
-            own: Any = map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = self._add(node.target, own[0], own[1], node.meta["spec"])
-        nodes = [copies[node] for node in output.args[0]]
-        for node in nodes:
-            node.meta["is_learnt"] = True  # the results hold no values that could be read
-        self._track_all(results, nodes, is_writable)
-
-    def _track_all(self, results: list[Tensor], nodes: list[Node], is_writable: Sequence[bool]) -> None:
         for result, node, writable in zip(results, nodes, is_writable, strict=True):
             self._track(result, node, _memory_of(result, node), ()).memory.writable = writable
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from compilefast.errors import ParallelError
+from compilefast.graph.bodies import Bodies
 from compilefast.graph.holes import Hole
 from compilefast.graph.nodes import depending_on, erase_dead_nodes, shape
 from compilefast.parallel.attention import (
@@ -37,6 +38,7 @@ class Split:
     traffic: Traffic | None = None
 
     def __call__(self, graph: Graph, inputs: Sequence[Node], skip: Collection[str]) -> dict[str, int]:
+        Bodies(graph).write_out(are_rewritten=False)  # A split has to see every op.
         try:
             if not inputs:
                 raise CannotSplit("it is given no tensor")

@@ -1,17 +1,20 @@
 """The rewrites, in order. Each is a function from a graph to the number of places that it changed."""
 
+import functools
 import logging
 import pkgutil
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from torch.fx import Graph
 
-from compilefast.graph.blocks import Block, at_stages, write_out
-from compilefast.graph.budget import lent
-from compilefast.graph.nodes import erase_dead_nodes, stage
+from compilefast.graph.blocks import Block
+from compilefast.graph.bodies import Bodies
+from compilefast.graph.nodes import aten, erase_dead_nodes
 from compilefast.passes.seams import close_seams
+
+_log = logging.getLogger(__name__)
 
 
 class Pass(NamedTuple):
@@ -83,32 +86,44 @@ PASS_NAMES = (
 )
 LOOP_PASSES = tuple(each.name for each in PASSES if each.loop_only)
 FP8_PASSES = tuple(each.name for each in PASSES if each.fp8_only)
+# Up to the first, passes change the stages of values. From the second on, they look past a block's ends.
+_STAGED, _JOINED = PASS_NAMES.index("hoist_conditioning") + 1, PASS_NAMES.index("share_halves")
+_ON_MAPS = (aten.conv2d.default, aten.conv3d.default, aten.group_norm.default)
 
 
 def run_passes(graph: Graph, skip: Collection[str]) -> dict[str, int]:
-    """Returns the matches of each pass that had any."""
-    log = logging.getLogger(__name__)
-    log.debug("as recorded:\n%s", graph)
-    matches = {}
-    for name, rewrite, *_ in PASSES:
-        if name not in skip and (count := rewrite(graph)):
-            matches[name] = count
-            erase_dead_nodes(graph)
-            log.debug("after %s (%d matches):\n%s", name, count, graph)
-    return dict(Counter(matches) + _rewrite_blocks(graph, skip))
+    """Returns the matches of each pass that had any. Blocks that are alike are matched once."""
 
+    def run(passes: Sequence[Pass]) -> Callable[[Graph], Counter[str]]:
+        return functools.partial(_run, [each for each in passes if each.name not in skip])
 
-def _rewrite_blocks(graph: Graph, skip: Collection[str]) -> Counter[str]:
-    """Run the passes once on each kind of block, and then write all of them out."""
-    calls = [node for node in graph.nodes if isinstance(node.target, Block)]
-    kinds = {call: (call.target, tuple(map(stage, call.args))) for call in calls}
-    bodies, matches = {}, Counter[str]()
-    for kind, copies in Counter(kinds.values()).items():
-        bodies[kind] = at_stages(*kind)
-        with lent(graph, bodies[kind], copies):
-            matches.update({name: n * copies for name, n in run_passes(bodies[kind], skip).items()})
-    if calls:
-        write_out(graph, {call: bodies[kind] for call, kind in kinds.items()})
+    _log.debug("as recorded:\n%s", graph)
+    Bodies(graph, _shares_its_layout).write_out(are_rewritten=False)
+    matches = run(PASSES[:_STAGED])(graph)
+    joining = Bodies(graph, lambda block: not block.stays_whole)
+    matches += joining.rewrite(run(PASSES[:_STAGED]))
+    for each in PASSES[_STAGED:_JOINED]:  # one at a time, so that they ask the budget in their order
+        matches += run([each])(graph) + joining.rewrite(run([each]))
+    joining.write_out()
+    matches += run(PASSES[_JOINED:])(graph)
+    if whole := Bodies(graph):
+        matches += whole.rewrite(run(PASSES))
+        whole.write_out()
         close_seams(graph)
         erase_dead_nodes(graph)
+    return dict(matches)
+
+
+def _run(passes: Sequence[Pass], graph: Graph) -> Counter[str]:
+    matches = Counter[str]()
+    for name, rewrite, *_ in passes:
+        if count := rewrite(graph):
+            matches[name] = count
+            erase_dead_nodes(graph)
+            _log.debug("after %s (%d matches):\n%s", name, count, graph)
     return matches
+
+
+def _shares_its_layout(block: Block) -> bool:
+    """A UNet's maps have their channels last from one block to the next."""
+    return not block.stays_whole and any(node.target in _ON_MAPS for node in block.graph.nodes)

@@ -1,19 +1,16 @@
 """Blocks that are alike are recorded and rewritten once, and the program is none the worse for it."""
 
-from unittest import mock
-
 import pytest
 import torch
+from diffusers import UNet2DModel
 from peft import LoraConfig
-from torch.fx.node import map_arg
 
 import compilefast
 from compilefast.api import component_reports
 from compilefast.bench.models.components import build_component
 from compilefast.engines import blocks
 from compilefast.ops import fp8
-from compilefast.passes import run_passes
-from compilefast.runtime import program
+from compilefast.passes.attention import cross_attention
 from tests.pipelines.transformers import FAMILIES, assert_all_fast, deepened, distance, latents
 from tests.pipelines.twins import TOLERANCE, VISIBLE
 
@@ -109,37 +106,64 @@ def test_a_model_that_caches_its_rotations_is_fast_from_its_first_call(model, de
     assert torch.equal(first, latents(fast, model, 2))
 
 
+def deep_unet(change="nothing"):
+    """With the arguments of a call."""
+    unet = build_component("unet-sdxl", tiny=True, transformer_layers_per_block=[1, 1, 4], layers_per_block=1)
+    torch.manual_seed(0)
+    if change == "a LoRA":
+        unet.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_k"], init_lora_weights=False))
+    if change == "one block":
+        unet.mid_block.attentions[0].transformer_blocks[2].norm2.eps = 1.0
+    width, ids = unet.config.projection_class_embeddings_input_dim, unet.config.addition_time_embed_dim
+    added = {"text_embeds": torch.randn(2, width - 6 * ids), "time_ids": torch.randn(2, 6)}
+    prompt = torch.randn(2, 7, unet.config.cross_attention_dim)
+    return unet, (torch.randn(2, 4, 8, 8), 5, prompt), {"added_cond_kwargs": added}
+
+
+def assert_same_as_if_flat(build, recorded, monkeypatch, **options):
+    """Returns the report on the model with its blocks shared."""
+
+    @torch.no_grad()
+    def report_and_result():
+        unet, args, kwargs = build()
+        result = compilefast.compile(unet, strict=True, **options)(*args, **kwargs).sample
+        return component_reports(unet)[0], result
+
+    report, result = report_and_result()
+    assert (kinds := len(recorded)) and all(recorded)
+    monkeypatch.setattr(blocks, "FEWEST_WRITTEN_OUT", 100)
+    flat, expected = report_and_result()
+    assert len(recorded) == kinds and torch.equal(result, expected)
+    assert report.step_ops == flat.step_ops
+    # Equal calls in several blocks become one as those are written out, which no pass counts.
+    assert report.stats.rewrites | {"simplify": 0} == flat.stats.rewrites | {"simplify": 0}
+    return report
+
+
 @pytest.mark.parametrize(
     "change", ["nothing", pytest.param("a LoRA", marks=pytest.mark.exhaustive), "one block"]
 )
-def test_a_unets_blocks_are_recorded_once_and_give_the_very_same_graph(change, recorded, monkeypatch):
-    def calls_and_result():
-        unet = build_component(
-            "unet-sdxl", tiny=True, transformer_layers_per_block=[1, 1, 4], layers_per_block=1
-        )
+def test_a_unets_blocks_are_matched_once_and_give_the_same_program(change, recorded, monkeypatch):
+    fused, fuse = [], cross_attention.split_like
+    monkeypatch.setattr(cross_attention, "split_like", lambda *args: fused.append(1) or fuse(*args))
+    report = assert_same_as_if_flat(lambda: deep_unet(change), recorded, monkeypatch)
+    assert len(recorded) == 1
+    # The deep stack's 4 blocks, but for an odd one, are matched as one. The flat model adds its own.
+    assert len(fused) == 2 * report.stats.rewrites["cross_attention"] - 3 + (change == "one block")
+
+
+@pytest.mark.exhaustive
+def test_fp8_reaches_a_unets_shared_blocks(recorded, monkeypatch):
+    monkeypatch.setattr(fp8, "why_unfit", lambda device=None: None)
+    report = assert_same_as_if_flat(deep_unet, recorded, monkeypatch, precision="fp8")
+    assert report.stats.rewrites["fp8_linear"] > 4
+
+
+def test_a_deep_stack_of_convolutions_keeps_its_channels_last(recorded, monkeypatch):
+    def build():
         torch.manual_seed(0)
-        if change == "a LoRA":
-            unet.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_k"], init_lora_weights=False))
-        if change == "one block":
-            unet.mid_block.attentions[0].transformer_blocks[2].norm2.eps = 1.0
-        width, ids = unet.config.projection_class_embeddings_input_dim, unet.config.addition_time_embed_dim
-        added = {"text_embeds": torch.randn(2, width - 6 * ids), "time_ids": torch.randn(2, 6)}
-        prompt = torch.randn(2, 7, unet.config.cross_attention_dim)
-        with torch.no_grad(), mock.patch.object(program, "run_passes", note_graph):
-            fast = compilefast.compile(unet, strict=True)
-            result = fast(torch.randn(2, 4, 8, 8), 5, prompt, added_cond_kwargs=added).sample
-        return graphs.pop(), result
+        kinds = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+        unet = UNet2DModel(block_out_channels=[16], layers_per_block=4, norm_num_groups=4, **kinds)
+        return unet.eval(), (torch.randn(1, 3, 8, 8), 5), {}
 
-    def note_graph(graph, skip):
-        numbers = {node: number for number, node in enumerate(graph.nodes)}
-        graphs.append(
-            [(n.target, map_arg((n.args, n.kwargs), numbers.get), dict(n.meta)) for n in graph.nodes]
-        )
-        return run_passes(graph, skip)
-
-    graphs = []
-    calls, result = calls_and_result()
-    assert len(recorded) == 1 and all(recorded)
-    monkeypatch.setattr(blocks, "FEWEST_WRITTEN_OUT", 100)
-    plain_calls, expected = calls_and_result()
-    assert len(recorded) == 1 and calls == plain_calls and torch.equal(result, expected)
+    assert_same_as_if_flat(build, recorded, monkeypatch)
