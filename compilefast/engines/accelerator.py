@@ -15,6 +15,7 @@ from compilefast.engines.component import Component
 from compilefast.engines.fallback import runs_in_eager
 from compilefast.engines.layout import restore_layout
 from compilefast.engines.role import Role
+from compilefast.guard.snapshot import Snapshot
 from compilefast.guard.walk import OWN_ATTRIBUTE
 from compilefast.locks import ProcessLock
 from compilefast.options import Options
@@ -69,6 +70,11 @@ class Accelerator:
         return (
             self if self._module() is module else install(module, self.counters.name, self.options, self.role)
         )
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        """That of the module's latest call, unchecked."""
+        return component.snapshot if (component := self._component) else None
 
     def release(self) -> None:
         if self._component:

@@ -31,6 +31,7 @@ from compilefast.errors import Obstructed, Unsettled, Unsupported
 from compilefast.guard.arguments import describe_call
 from compilefast.guard.modes import require_plain_inference
 from compilefast.guard.rules import Rules, has_custom_wrapper
+from compilefast.guard.snapshot import Snapshot
 from compilefast.guard.surroundings import Surroundings
 from compilefast.locks import ProcessLock
 from compilefast.options import Options
@@ -81,6 +82,10 @@ class Component:
             self._regions = Regions(role, options, counters, lock)
         else:
             self._engine = InductorEngine(role, options, counters)
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        return self._engine.examiner.latest
 
     def release(self) -> None:
         self._engine.release()
@@ -159,7 +164,7 @@ class Component:
             if leaves_mark and call.tensors and call.tensors[0].is_cuda and not caller_is_capturing():
                 leave_mark(call.tensors, call.tensors[0].device)
             result = self._engine.run(module, call, original, occasion)
-            snapshot = self._engine.examiner.latest
+            snapshot = self.snapshot
             self._ran(
                 is_whole=True,
                 is_frugal=occasion.terms is FRUGAL or bool(snapshot and snapshot.weights.layers),

@@ -53,6 +53,7 @@ class Snapshot:
             walk.hides_call_scale or walk.has_custom_code
         )
         self.classes = frozenset(walk.classes)
+        self.notes: dict[type, Any] = {}  # what others know of its layers, and must hold no longer than it
         # The root has to stay free to die, so it is asked at each check.
         # Regions put their stand-ins on the way to a refusal's cause.
         self._references = References(walk.holders, are_often_written=bool(walk.refusal))

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from compilefast.engines.accelerator import accelerator_of
+from compilefast.guard.references import References
 from compilefast.pipelines.components import modules_of
 from compilefast.pipelines.stand_in import StandIn
 from compilefast.torch_internals import CHILDREN, is_torch_compiled
@@ -29,6 +31,23 @@ _SEARCHES = {
 }
 
 
+class _Findings:
+    """Which of the sought attributes a module's layers have, and whether one was written to since."""
+
+    def __init__(self, module: nn.Module, are_kept: bool) -> None:
+        tables = _tables_of_layers(module)
+        self.attributes = {
+            name for name in _SEARCHES.values() if any(map(operator.contains, tables, repeat(name)))
+        }
+        self._children = vars(module)[CHILDREN]
+        holders = chain(tables, [self._children], map(operator.itemgetter(CHILDREN), tables))
+        self._references = References(list(holders)) if are_kept and not self.attributes else None
+
+    def still_hold(self, module: nn.Module) -> bool:
+        references = self._references
+        return bool(references and vars(module)[CHILDREN] is self._children and references.are_unchanged())
+
+
 class _Modules:
     """Any other caller gets all the layers, and so does a search that would find something."""
 
@@ -37,7 +56,7 @@ class _Modules:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
         attribute = None if torch.compiler.is_dynamo_compiling() else _sought_by(sys._getframe(1))
-        if attribute and not _has_layer_with(attribute, self._module):
+        if attribute and attribute not in _findings_on(self._module).attributes:
             return iter([self._module])
         return type(self._module).modules(self._module, *args, **kwargs)
 
@@ -92,13 +111,22 @@ def _sought_by(frame: FrameType) -> str | None:
     return attribute if is_as_known and frame.f_globals["__name__"].startswith("diffusers.") else None
 
 
-def _has_layer_with(attribute: str, module: nn.Module) -> bool:
-    """A level at a time, with no Python for each layer."""
-    seen, level = {None, module}, [vars(module)]
+def _findings_on(module: nn.Module) -> _Findings:
+    """They are kept with the guard's snapshot, which holds the same layers and counts the same writes."""
+    accelerator = accelerator_of(module)
+    if accelerator is None or (snapshot := accelerator.snapshot) is None:
+        return _Findings(module, are_kept=False)
+    findings = snapshot.notes.get(_Findings)
+    if findings is None or not findings.still_hold(module):
+        findings = snapshot.notes[_Findings] = _Findings(module, are_kept=True)
+    return findings
+
+
+def _tables_of_layers(module: nn.Module) -> list[Any]:
+    """Of all below the module. A level at a time, with no Python for each layer."""
+    seen, level, tables = {None, module}, [vars(module)], []
     while level:
         layers = set(chain.from_iterable(map(dict.values, map(operator.itemgetter(CHILDREN), level)))) - seen
         seen |= layers
-        level = list(map(vars, layers))
-        if any(map(operator.contains, level, repeat(attribute))):
-            return True
-    return False
+        tables += (level := list(map(vars, layers)))
+    return tables

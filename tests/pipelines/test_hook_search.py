@@ -9,6 +9,7 @@ from torch import nn
 
 import compilefast
 from compilefast.bench import models
+from compilefast.pipelines import hook_search
 
 
 class Seen(Exception):
@@ -59,6 +60,35 @@ def test_a_hook_on_one_inner_layer_is_found(pipe):
         return get_module_execution_device(pipe.text_encoder), pipe.unet.device, pipe._execution_device
 
     assert before_the_loop(pipe, devices) == (meta, second, second)
+
+
+@pytest.fixture
+def used_pipe(pipe):
+    """Its components have been recorded, and what was found on them is kept."""
+    for _ in range(2):
+        pipe(**models.call_kwargs("sd15", tiny=True, steps=1))
+    return pipe
+
+
+def test_layers_that_nobody_has_written_to_are_not_listed_again(used_pipe, monkeypatch):
+    listed, tables = [], hook_search._tables_of_layers
+    monkeypatch.setattr(hook_search, "_tables_of_layers", lambda m: listed.append(m) or tables(m))
+    before_the_loop(used_pipe, lambda: used_pipe.unet.device)
+    assert used_pipe.unet not in listed
+    used_pipe.unet.mid_block.remark = 1
+    before_the_loop(used_pipe, lambda: used_pipe.unet.device)
+    assert listed.count(used_pipe.unet) == 1
+
+
+@pytest.mark.parametrize("place", ["on a layer", "in a new layer", "below a leaf", "in a new block"])
+def test_a_hook_that_comes_after_some_images_is_found(used_pipe, place):
+    unet, second = used_pipe.unet, torch.device("cpu", 1)
+    layer = unet.mid_block.resnets[0] if place == "on a layer" else nn.Sequential(nn.Linear(1, 1))
+    apply_group_offloading(layer, second, offload_type="leaf_level")
+    if place != "on a layer":
+        owners = {"in a new layer": unet.mid_block, "below a leaf": unet.conv_in, "in a new block": unet}
+        owners[place].extra = layer
+    assert before_the_loop(used_pipe, lambda: unet.device) == second
 
 
 def test_other_callers_get_every_layer(pipe):
