@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -26,8 +27,10 @@ class _Postprocess:
         if output_type != "pil" or not clamped or not is_rgb:
             return original(processor, image, output_type, do_denormalize)
         scaled = original(processor, image, "pt", do_denormalize).float().mul_(255).round_()
-        pixels = scaled.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)
-        return [Image.fromarray(rows) for rows in pixels.cpu().numpy()]
+        # Pillow keeps four bytes a pixel, and copies those three times as fast as it spreads out three.
+        pixels = F.pad(scaled.permute(0, 2, 3, 1).to(torch.uint8), (0, 1), value=255).contiguous()
+        size = pixels.shape[2], pixels.shape[1]
+        return [Image.frombytes("RGB", size, rows.data, "raw", "RGBX") for rows in pixels.cpu().numpy()]
 
 
 def install_on(pipe: Any) -> None:
