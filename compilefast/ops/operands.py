@@ -5,6 +5,7 @@ alignment to the compiler without specialising on any of them. An absent operand
 a stand-in pointer that is never read, so it costs no compilation either.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -98,6 +99,10 @@ def as_tma_operand(tensor: Tensor) -> Tensor:
 
 def swizzled_blocks(base: Tensor, shape: Sequence[int], strides: Sequence[int], block: list[int]) -> Any:
     """A Gluon kernel's TMA descriptor, for blocks that lie in shared memory as tensor cores read them."""
-    size = base.element_size()
-    layout = gl.NVMMASharedLayout(min(block[-1] * size, 128), 8 * size, len(block))
+    layout = _swizzled(block[-1], base.element_size(), len(block))
     return GluonDescriptor(base, list(shape), list(strides), block, layout)
+
+
+@functools.cache
+def _swizzled(width: int, item_bytes: int, rank: int) -> Any:
+    return gl.NVMMASharedLayout(min(width * item_bytes, 128), 8 * item_bytes, rank)

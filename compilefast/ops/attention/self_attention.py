@@ -15,9 +15,9 @@ from torch import Tensor
 
 from compilefast.ops import dispatch, trials
 from compilefast.ops.attention.self_attention_kernel import self_attention_kernel
-from compilefast.ops.operands import as_rows, as_tma_operand, cdiv
+from compilefast.ops.operands import as_rows, as_tma_operand, cdiv, swizzled_blocks
 from compilefast.ops.primitives import await_inputs, vector_block
-from compilefast.ops.toolchain import GluonDescriptor, gl, jit, tl
+from compilefast.ops.toolchain import GluonDescriptor, jit, tl
 
 BLOCK_QUERIES = 64
 VERDICTS = 256  # The programs that compare a batch's halves.
@@ -181,9 +181,12 @@ def _scaling(scale: float) -> tuple[float, float, float]:
 
 
 def by_heads(x: Tensor, heads: int, rows: int, channels: int) -> GluonDescriptor:
-    x = x.unflatten(-1, (heads, -1)).transpose(1, 2)
-    layout = gl.NVMMASharedLayout(min(x.element_size() * channels, 128), 8 * x.element_size(), 4)
-    return GluonDescriptor(x, list(x.shape), list(x.stride()), [1, 1, rows, channels], layout)
+    (images, tokens, width), (image, token, channel) = x.shape, x.stride()
+    shape, strides = (
+        (images, heads, tokens, width // heads),
+        (image, width // heads * channel, token, channel),
+    )
+    return swizzled_blocks(x, shape, strides, [1, 1, rows, channels])
 
 
 def _launch(
