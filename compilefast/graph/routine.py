@@ -11,11 +11,6 @@ from torch.fx.node import map_aggregate, map_arg
 from compilefast.graph.nodes import arguments, aten, shape
 
 
-def dense(tensor: Tensor) -> Tensor:
-    """A node that calls this stands for a value laid out in the order of its dimensions."""
-    return tensor.contiguous()
-
-
 @dataclass(frozen=True, slots=True)
 class _Register:
     index: int
@@ -73,8 +68,8 @@ class Routine:
             place = _Register(positions[node])
             if writer := _writer_of(node):
                 add(node, writer, out=place)
-            else:  # For `dense`, one copy does for both.
-                value = register_of(node.all_input_nodes[0]) if node.target is dense else add(node)
+            else:
+                value = add(node)
                 append(Tensor.copy_, (place, value), {}, [value])
             registers[node] = place
         self._returned = [register_of(node).index for node in returned]
@@ -99,7 +94,9 @@ class Routine:
 
 
 def _writer_of(node: Node) -> Any:
-    """Most stored values are packed weights, sums of biases or a prompt's projections, and need no copy."""
+    """Most stored values are weights in another form, or a prompt's projections, and need no copy."""
+    if "out" in (getattr(node.target, "__kwdefaults__", None) or ()):
+        return node.target
     if node.target is aten.linear.default:  # This form would round before it adds a bias.
         return aten.linear.out if arguments(node)[2] is None and len(shape(node)) > 1 else None
     writers: dict[Any, Any] = {aten.cat.default: aten.cat.out, aten.add.Tensor: aten.add.out}

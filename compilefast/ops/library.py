@@ -57,6 +57,11 @@ def up_projection(
     return rows.addmm_(_rows(reduced), up.t(), beta=int(earlier is not None), alpha=scale).view(shape)
 
 
+def running_sums(*biases: Tensor, out: Tensor | None = None) -> Tensor:
+    """Row i is the sum of the first i + 1."""
+    return torch.cumsum(torch.stack(biases), 0, out=out)
+
+
 def scaled_weight(weight: Tensor, scale: Tensor) -> Tensor:
     """Rounded once: a scale without dimensions would first be rounded to the weight's dtype."""
     return torch.mul(weight, scale.view(1), out=torch.empty_like(weight))

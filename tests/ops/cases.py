@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from compilefast.ops import dispatch
 from compilefast.ops.attention.cross_attention import MAX_KEYS, cross_attention, projected_cross_attention
+from compilefast.ops.conv.taps import dense_taps
 from compilefast.ops.conv.upsample_conv import interleave_phases, phase_weights
 from compilefast.ops.linear.bias_residual import bias_residual
 from compilefast.ops.linear.geglu import geglu
@@ -157,8 +158,18 @@ def wide_projection_call(draw, batch, queries, heads, depth, keys=77):
     return call._replace(kernel="projected_cross_attention")
 
 
-def phase_weights_call(draw, outputs, inputs):
-    return Call(phase_weights, (draw(outputs, 3, 3, inputs),), _phase_weights, "phase_weights")
+def conv_weight(draw, outputs, inputs, is_as_stored=True):
+    """[O, 3, 3, I], perhaps as a view of the order in which PyTorch stores it."""
+    return draw(outputs, inputs, 3, 3).permute(0, 2, 3, 1) if is_as_stored else draw(outputs, 3, 3, inputs)
+
+
+def dense_taps_call(draw, outputs, inputs):
+    return Call(dense_taps, (conv_weight(draw, outputs, inputs),), torch.clone, "conv_taps")
+
+
+def phase_weights_call(draw, outputs, inputs, is_as_stored=False):
+    w = conv_weight(draw, outputs, inputs, is_as_stored)
+    return Call(phase_weights, (w,), _phase_weights, "phase_weights")
 
 
 def interleave_call(draw, shape, bias=True):
@@ -195,8 +206,10 @@ def _odd_cases():
         (linear_geglu_call, (2200, 8), {"width": 72, "bias": False}),
         (linear_geglu_call, (260, 1032), {"width": 136}),
         (linear_geglu_call, (5, 30), {"width": 21}),
+        (dense_taps_call, 5, {"inputs": 72}),
+        (dense_taps_call, 41, {"inputs": 7}),
         (phase_weights_call, 5, {"inputs": 24}),
-        (phase_weights_call, 3, {"inputs": 7}),
+        (phase_weights_call, 3, {"inputs": 7, "is_as_stored": True}),
         (interleave_call, (2, 3, 5, 264), {}),
         (interleave_call, (1, 1, 2, 3), {"bias": False}),
     ]
@@ -269,7 +282,8 @@ def model_cases(side):
     table += [(layer_norm_call, (2, 77, width), {}) for width in (768, 1024, 1280)]
     table += [(bias_residual_call, (2, side, side, channels), {}) for channels in (3, 4, 320)]
     table += [(geglu_call, (2, side, 1280), {}), (interleave_call, (2, side, side, 640), {})]
-    return by_name([*table, (phase_weights_call, 640, {"inputs": 640})])
+    table += [(build, 640, {"inputs": 640}) for build in (dense_taps_call, phase_weights_call)]
+    return by_name(table)
 
 
 ODD_CASES = by_name(_odd_cases())

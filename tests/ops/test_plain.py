@@ -77,7 +77,7 @@ def test_the_first_size_compiles_all_that_any_size_needs():
     used = launched(89, *calls(8), *calls(512))
     for side in (8, 512):
         with dispatch.launches_diverted(print):
-            assert launched(89, *calls(side)) - {"_patches_kernel"} == used
+            assert launched(89, *calls(side)) - {"_patches_kernel", "_conv_taps_kernel"} == used
 
 
 @pytest.mark.exhaustive

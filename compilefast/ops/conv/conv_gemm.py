@@ -26,6 +26,7 @@ from compilefast.ops.conv.conv_kernel import conv_kernel, conv_sum_kernel
 from compilefast.ops.conv.conv_plan import STEP_BYTES, Plan, Problem, Tile
 from compilefast.ops.conv.library_conv import Operands, by_libraries, takes_patches
 from compilefast.ops.conv.patches import patches
+from compilefast.ops.conv.taps import dense_taps
 from compilefast.ops.conv.upsample_conv import interleave_phases
 from compilefast.ops.norm import moments
 from compilefast.ops.operands import aligned_or, as_aligned, cdiv, flags
@@ -39,6 +40,7 @@ def conv_gemm(*operands: Tensor | None) -> tuple[Tensor, Tensor]:
     given = Operands(*operands)
     if takes_patches(given.x, given.weight) or not _fits(given):
         return by_libraries(given)
+    given = given._replace(weight=dense_taps(given.weight))
     if dispatch.is_precompiling():
         _ask_for_library_helpers(given)
     card = dispatch.card(given.x.device)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from compilefast.ops import dispatch
+from compilefast.ops.conv.taps import dense_taps
 from compilefast.ops.linear.bias_residual import bias_residual_reference
 from compilefast.ops.operands import as_dense, cdiv, vector_size
 from compilefast.ops.primitives import await_inputs, vector_block
@@ -67,7 +68,7 @@ def phase_weights(w: Tensor) -> Tensor:
     folded = w.new_empty((4 * outputs, 2, 2, inputs))
     dispatch.launch(
         _phase_weights_kernel, (cdiv(folded.numel(), BLOCK_VECTORS * vector),), w.device,
-        w.contiguous(), folded, outputs, inputs // vector, BLOCK=BLOCK_VECTORS, VECTOR=vector,
+        dense_taps(w), folded, outputs, inputs // vector, BLOCK=BLOCK_VECTORS, VECTOR=vector,
     )  # fmt: skip
     return folded
 

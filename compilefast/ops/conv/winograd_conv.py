@@ -16,13 +16,12 @@ The last step, from m to y, is in `winograd_output.py`.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from compilefast.ops import dispatch
+from compilefast.ops.conv.taps import fits, launch_by_filters, load_taps
 from compilefast.ops.operands import cdiv, vector_size
 from compilefast.ops.primitives import await_inputs, vector_block
 from compilefast.ops.toolchain import jit, tl
@@ -71,25 +70,22 @@ def _corner(
 
 @jit
 def _winograd_conv_weights_kernel(
-    w: tl.tensor, mixed: tl.tensor, outputs: tl.int64, row_vectors: tl.int32,
-    TERMS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr, PDL: tl.constexpr,
+    w: tl.tensor, output_stride: tl.int64, row_stride: tl.int64, column_stride: tl.int64,
+    input_stride: tl.int64, mixed: tl.tensor, outputs: tl.int64, inputs: tl.int32,
+    TERMS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    output, column = vector_block(tl.program_id(0), row_vectors, BLOCK)
-    channel = column * VECTOR + tl.arange(0, VECTOR)[None, :]
+    output, channel = vector_block(tl.program_id(0), inputs, BLOCK)
     inside = output < outputs
     await_inputs(PDL)
+    taps = load_taps(w + output * output_stride + channel * input_stride, row_stride, column_stride, inside)
     rows = ()  # type: tuple[tl.tensor, ...]
     for i in tl.static_range(3):
-        taps = ()  # type: tuple[tl.tensor, ...]
-        for j in tl.static_range(3):
-            source = w + (output * 9 + i * 3 + j) * row_vectors * VECTOR + channel
-            taps += (tl.load(source, inside).to(tl.float32),)
-        rows += (_mix_taps(taps, TERMS),)
+        row = taps[3 * i].to(tl.float32), taps[3 * i + 1].to(tl.float32), taps[3 * i + 2].to(tl.float32)
+        rows += (_mix_taps(row, TERMS),)
     for j in tl.static_range(TERMS):
         values = _mix_taps(column_of(rows, j, 3), TERMS)
         for i in tl.static_range(TERMS):
-            target = mixed + ((i * TERMS + j) * outputs + output) * row_vectors * VECTOR + channel
-            tl.store(target, values[i], inside)
+            tl.store(mixed + ((i * TERMS + j) * outputs + output) * inputs + channel, values[i], inside)
 
 
 @jit
@@ -121,13 +117,12 @@ def tile_count(images: int, height: int, width: int, step: int = 2) -> int:
     return images * cdiv(height, step) * cdiv(width, step)
 
 
-def winograd_weights(w: Tensor, terms: int) -> Tensor:
-    """[O, 3, 3, I] -> [terms^2, O, I]."""
-    if not dispatch.runs_kernel(w) or w.shape[1:-1] != (3, 3):
-        return winograd_weights_reference(w, terms)
-    mixed = w.new_empty((terms**2, w.shape[0], w.shape[3]))
-    _launch(_winograd_conv_weights_kernel, w, mixed, terms, w.shape[0])
-    return mixed
+def winograd_weights(w: Tensor, terms: int, *, out: Tensor | None = None) -> Tensor:
+    """[O, 3, 3, I] -> [terms^2, O, I]. `out` has to be contiguous."""
+    mixed = w.new_empty((terms**2, w.shape[0], w.shape[3])) if out is None else out
+    if not fits(w):
+        return mixed.copy_(winograd_weights_reference(w, terms))
+    return launch_by_filters(_winograd_conv_weights_kernel, w, mixed, TERMS=terms)
 
 
 def winograd_input(x: Tensor, terms: int) -> Tensor:
@@ -136,19 +131,13 @@ def winograd_input(x: Tensor, terms: int) -> Tensor:
     tiles = tile_count(images, height, width, terms - 2)
     if not dispatch.runs_kernel(x) or tiles > MAX_TILES:
         return winograd_input_reference(x, terms)
-    mixed = x.new_empty((terms**2, tiles, channels))
-    _launch(_winograd_conv_input_kernel, x, mixed, terms, tiles, height, width)
-    return mixed
-
-
-def _launch(kernel: Any, source: Tensor, target: Tensor, terms: int, rows: int, *sizes: int) -> None:
-    channels = source.shape[-1]
-    vector = vector_size(source, channels)
+    mixed, vector = x.new_empty((terms**2, tiles, channels)), vector_size(x, channels)
     dispatch.launch(
-        kernel, (cdiv(rows * channels, BLOCK_VECTORS * vector),), source.device,
-        source.contiguous(), target, rows, *sizes, channels // vector,
+        _winograd_conv_input_kernel, (cdiv(tiles * channels, BLOCK_VECTORS * vector),), x.device,
+        x.contiguous(), mixed, tiles, height, width, channels // vector,
         TERMS=terms, BLOCK=BLOCK_VECTORS, VECTOR=vector, num_warps=BLOCK_VECTORS // 32,
     )  # fmt: skip
+    return mixed
 
 
 def winograd_weights_reference(w: Tensor, terms: int) -> Tensor:

@@ -25,7 +25,7 @@ from compilefast.graph.nodes import (
     spec,
     stage,
 )
-from compilefast.graph.routine import dense
+from compilefast.ops.conv.taps import dense_taps
 from compilefast.ops.library import conv, torch_group_norm
 from compilefast.passes.conv.matchers import lies_channels_last
 
@@ -89,7 +89,7 @@ def _kept_last(before: Node, weight: Node) -> Node:
         return weight
     if height * width == 1 or weight.meta["strides"][1] == 1 or not can_afford(weight):
         return weight
-    copy = emit(before, dense, permuted(before, weight, [0, 2, 3, 1]))
+    copy = emit(before, dense_taps, permuted(before, weight, [0, 2, 3, 1]))
     copy.meta["spec"] = spec(weight)._replace(shape=(outputs, height, width, inputs))
     return permuted(before, copy, [0, 3, 1, 2])
 

@@ -24,9 +24,9 @@ from compilefast.graph.nodes import (
     shape,
     stage,
 )
-from compilefast.graph.routine import dense
 from compilefast.ops.conv.conv_gemm import conv_gemm
 from compilefast.ops.conv.library_conv import Operands
+from compilefast.ops.conv.taps import dense_taps
 from compilefast.ops.conv.upsample_conv import interleave_phases
 from compilefast.ops.library import conv
 from compilefast.passes.conv.matchers import SAME_SIZE
@@ -56,7 +56,7 @@ def lower_conv3x3(graph: Graph) -> int:
 def _without_needless_copy(operands: Operands) -> Operands:
     """Such a weight is as fast where it lies, and those of a UNet's smallest maps are a third of it."""
     weight, pixels = operands.weight, math.prod(shape(operands.x)[:-1])
-    if operands.head or not is_call(weight, dense) or pixels * CHANNELS_PER_PIXEL > shape(weight)[0]:
+    if operands.head or not is_call(weight, dense_taps) or pixels * CHANNELS_PER_PIXEL > shape(weight)[0]:
         return operands
     refund(weight)
     return operands._replace(weight=arguments(weight)[0])

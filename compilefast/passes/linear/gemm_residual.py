@@ -13,20 +13,23 @@ from compilefast.graph.nodes import (
     aten,
     calls_to,
     emit,
+    emit_view,
     is_call,
     is_plain_linear,
     is_static,
     replace,
     reshaped,
+    same_dtype,
     shape,
     stage,
 )
-from compilefast.ops.library import linear_into
+from compilefast.ops.library import linear_into, running_sums
 from compilefast.passes.linear.matchers import addends
 
 
 def fuse_gemm_residual(graph: Graph) -> int:
     streams: set[Node] = set()  # each is `unbiased + carried`
+    chains: dict[Node, list[Node]] = {}  # by a stream's latest value, all that it has carried
     matches = 0
     for node in calls_to(graph, aten.add.Tensor):
         for product, stream in addends(node):
@@ -35,10 +38,12 @@ def fuse_gemm_residual(graph: Graph) -> int:
                 and shape(product) == shape(stream)
                 and _can_overwrite(stream, node, streams)
             ):
-                streams.add(_accumulate(node, product, stream, streams))
+                streams.add(result := _accumulate(node, product, stream, streams))
+                chains[result] = [*chains.pop(stream, ()), arguments(result)[1]]
                 matches += 1
                 break
-    for stream in [node for node in graph.nodes if node in streams]:
+    for stream, carried in chains.items():
+        _sum_at_once(carried)
         _fold_into_last_linear(stream)
     return matches
 
@@ -69,6 +74,16 @@ def _accumulate(total: Node, product: Node, stream: Node, streams: set[Node]) ->
     result = emit(total, aten.add.Tensor, emit(total, linear_into, x, weight, stream), carried)
     replace(total, result)
     return result
+
+
+def _sum_at_once(carried: list[Node]) -> None:
+    """A deep stack's sums would be dozens of launches, each waiting for the one before."""
+    first, *sums = carried
+    if len(sums) > 2 and same_dtype(*carried):
+        biases = first, *(arguments(each)[1] for each in sums)
+        table = emit(sums[0], running_sums, *biases, shape=(len(biases), *shape(first)))
+        for row, each in enumerate(sums, 1):
+            replace(each, emit_view(each, aten.select.int, table, 0, row, shape=shape(first)))
 
 
 def _fold_into_last_linear(stream: Node) -> None:

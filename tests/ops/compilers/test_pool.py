@@ -191,7 +191,8 @@ def test_other_sizes_variants_are_left_to_the_helpers(cache, monkeypatch):
     precompile.compile_kernels([convolve], again=[convolve])
     offered = {variant.name for call in pool.current().offer.call_args_list for variant in call.args[1]}
     assert offered == {variant.name for variant, _ in launches_of(convolve)}
-    assert [call.args[0].kernel.__name__ for call in compiler.call_args_list] == ["conv_kernel"]
+    awaited = sorted(call.args[0].kernel.__name__ for call in compiler.call_args_list)
+    assert awaited == ["_conv_taps_kernel", "conv_kernel"]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from compilefast.ops.conv.winograd_conv import tile_count, winograd_input, winograd_weights
 from compilefast.ops.conv.winograd_output import winograd_output
-from tests.ops.cases import Call, by_name
+from tests.ops.cases import Call, by_name, conv_weight
 
 TAPS = {4: [[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], 3: [[1, 0, 0], [1, 1, 1], [0, 0, 1]]}
 PIXELS = {
@@ -39,7 +39,8 @@ def _output(m, images, height, width):
 
 
 def winograd_weights_call(draw, channels, terms):
-    return Call(winograd_weights, (draw(channels // 2, 3, 3, channels), terms), _weights, "conv_weights")
+    w = conv_weight(draw, channels // 2, channels, is_as_stored=terms == 4)
+    return Call(winograd_weights, (w, terms), _weights, "conv_weights")
 
 
 def winograd_input_call(draw, shape, terms):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.passes.helpers import matches, randn, step_ops
+from tests.passes.helpers import compiled, matches, randn, step_ops
 
 
 def test_simplify_drops_no_ops_and_repeats():
@@ -129,6 +129,19 @@ def blocks(w, b, w2, b2, x, peek=False):
 def test_gemm_residual_leaves_no_add():
     ops = step_ops(blocks, randn((8, 8), (8,), (8, 8), (8,)), randn((2, 5, 8)))
     assert ops == {"linear": 2, "layer_norm": 3, "linear_into": 3, "mul": 1}
+
+
+def test_gemm_residual_sums_a_deep_streams_biases_in_one_op():
+    def function(w, b, *biases_and_x):
+        *biases, x = biases_and_x
+        stream = F.linear(x, w, b)
+        for bias in biases:
+            stream = stream + F.linear(F.layer_norm(stream, (8,)), w, bias)
+        return F.linear(stream, w, b)
+
+    program = compiled(function, randn((8, 8), *[(8,)] * 7), randn((2, 5, 8)))
+    assert program.rewrites["gemm_residual"] == 6
+    assert sorted(slot.shape for slot in program.stages.slots) == [(6, 8), (8,)]
 
 
 def test_gemm_residual_never_overwrites_what_is_read_later():
