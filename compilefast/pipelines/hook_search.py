@@ -41,10 +41,10 @@ class _Findings:
         }
         self._children = vars(module)[CHILDREN]
         holders = chain(tables, [self._children], map(operator.itemgetter(CHILDREN), tables))
-        self._references = References(list(holders)) if are_kept and not self.attributes else None
+        self.references = References(list(holders)) if are_kept and not self.attributes else None
 
     def still_hold(self, module: nn.Module) -> bool:
-        references = self._references
+        references = self.references
         return bool(references and vars(module)[CHILDREN] is self._children and references.are_unchanged())
 
 
@@ -118,7 +118,9 @@ def _findings_on(module: nn.Module) -> _Findings:
         return _Findings(module, are_kept=False)
     findings = snapshot.notes.get(_Findings)
     if findings is None or not findings.still_hold(module):
-        findings = snapshot.notes[_Findings] = _Findings(module, are_kept=True)
+        # To keep them takes far longer than to find them, and after a write a new snapshot is likely.
+        was_written = findings is not None and findings.references is not None
+        findings = snapshot.notes[_Findings] = _Findings(module, are_kept=not was_written)
     return findings
 
 

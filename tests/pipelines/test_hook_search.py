@@ -76,8 +76,9 @@ def test_layers_that_nobody_has_written_to_are_not_listed_again(used_pipe, monke
     before_the_loop(used_pipe, lambda: used_pipe.unet.device)
     assert used_pipe.unet not in listed
     used_pipe.unet.mid_block.remark = 1
-    before_the_loop(used_pipe, lambda: used_pipe.unet.device)
-    assert listed.count(used_pipe.unet) == 1
+    for _ in range(4):
+        before_the_loop(used_pipe, lambda: used_pipe.unet.device)
+    assert listed.count(used_pipe.unet) == 2  # at once, and then to be kept
 
 
 @pytest.mark.parametrize("place", ["on a layer", "in a new layer", "below a leaf", "in a new block"])

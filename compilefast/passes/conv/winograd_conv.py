@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from compilefast.graph.budget import can_afford
-from compilefast.graph.nodes import arguments, aten, emit, permuted, replace, shape, spec
+from compilefast.graph.nodes import arguments, aten, emit, is_call, permuted, replace, shape, spec
+from compilefast.ops.conv.taps import dense_taps
 from compilefast.ops.conv.winograd_conv import (
     DOUBLED,
     PLAIN,
@@ -54,9 +55,10 @@ def _pays(node: Node, weight: Node, is_doubled: bool) -> bool:
 def _lower(node: Node, x: Node, weight: Node, terms: int) -> None:
     outputs, inputs = shape(weight)[:2]
     count, tiles = terms**2, tile_count(*shape(node)[:3])
-    taps = emit(
-        node, winograd_weights, permuted(node, weight, [0, 2, 3, 1]), terms, shape=(count, outputs, inputs)
-    )
+    weight = permuted(node, weight, [0, 2, 3, 1])
+    if is_call(weight, dense_taps):  # The transform reads the taps in any order.
+        weight = arguments(weight)[0]
+    taps = emit(node, winograd_weights, weight, terms, shape=(count, outputs, inputs))
     pixels = emit(node, winograd_input, x, terms, shape=(count, tiles, inputs))
     products = emit(
         node, aten.bmm.default, pixels, permuted(node, taps, [0, 2, 1]), shape=(count, tiles, outputs)

@@ -26,6 +26,7 @@ from compilefast.graph.nodes import (
 )
 from compilefast.ops.conv.conv_gemm import conv_gemm
 from compilefast.ops.conv.library_conv import Operands
+from compilefast.ops.conv.taps import dense_taps
 from compilefast.ops.conv.winograd_conv import PLAIN, winograd_input, winograd_weights
 from compilefast.ops.conv.winograd_output import measured_winograd_output
 from compilefast.ops.library import linear_into
@@ -45,6 +46,8 @@ def restore_direct_convs(graph: Graph, is_wanted: Callable[[Operands], bool]) ->
         operands = Operands(arguments(pixels)[0], arguments(taps)[0], *terms)
         if is_wanted(operands):
             refund(taps)
+            weight = emit(taps, dense_taps, operands.weight, shape=shape(operands.weight))
+            operands = operands._replace(weight=weight)
             _become_direct(node, _with_shortcut(node, operands))
 
 

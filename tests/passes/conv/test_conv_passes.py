@@ -79,6 +79,18 @@ def test_winograd_s_output_takes_the_adds_and_the_moments():
     assert (ops["measure"], ops["measured_winograd_output"], ops["normalize"]) == (2, 2, 3)
 
 
+@pytest.mark.parametrize("least_tiles", [1, 10**6], ids=["Winograd", "direct"])
+def test_a_convolutions_weight_is_derived_by_one_call(least_tiles):
+    with mock.patch.multiple(
+        "compilefast.passes.conv.winograd_conv", MIN_CHANNELS=WIDTH, MIN_TILES=least_tiles
+    ):
+        program = compiled(lambda w, x: F.conv2d(x, w, padding=1), randn((WIDTH, WIDTH, 3, 3)), randn(IMAGE))
+    calls = [call.target for call in program.stages.segments[0].routine._calls]
+    assert [each.__name__ for each in calls if each is not torch.ops.aten.permute.default] == [
+        "winograd_weights" if least_tiles == 1 else "dense_taps"
+    ]
+
+
 def test_a_skip_connection_is_measured_once_by_its_add():
     def function(scale, offset, wide_scale, wide_offset, w, x):
         skip = F.conv2d(x, w) + x
