@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from compilefast.ops import dispatch, trials
+from compilefast.ops.attention import short_attention
 from compilefast.ops.attention.self_attention_kernel import self_attention_kernel
 from compilefast.ops.operands import as_rows, as_tma_operand, cdiv, swizzled_blocks
 from compilefast.ops.primitives import await_inputs, vector_block
@@ -103,6 +104,11 @@ def self_attention(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) ->
     if _fits(q, k, v, heads, scale):
         images, queries, width = q.shape
         multiprocessors = dispatch.card(q.device).multiprocessors
+        if width // heads == short_attention.HEAD_SIZE:
+            if dispatch.is_precompiling():
+                short_attention.launch(q, k, v, heads, scale)
+            elif short_attention.is_faster(images * heads, queries, k.shape[1], multiprocessors):
+                return short_attention.launch(q, k, v, heads, scale)
         loses = library_is_faster(images * heads, queries, k.shape[1], width // heads, multiprocessors)
         if not loses or dispatch.is_precompiling():
             return _launch(q, k, v, heads, scale, None)

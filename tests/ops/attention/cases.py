@@ -1,7 +1,10 @@
 """Calls of the self-attention ops."""
 
+from unittest import mock
+
 import torch
 
+from compilefast.ops.attention import short_attention
 from compilefast.ops.attention.padded_attention import key_lengths, padded_attention
 from compilefast.ops.attention.self_attention import guided_self_attention, self_attention
 from compilefast.ops.attention.wide_attention import wide_attention
@@ -18,16 +21,26 @@ def _packed(draw, batch, tokens, width):
     return draw(batch, tokens, 3 * width).chunk(3, -1)
 
 
+def _never_short(*args):
+    with mock.patch.object(short_attention, "is_faster", return_value=False):
+        return self_attention(*args)
+
+
+def _always_short(*args):
+    with mock.patch.object(short_attention, "is_faster", return_value=True):
+        return self_attention(*args)
+
+
 def self_attention_call(draw, batch, tokens, heads, head_size, sharpness=1.0):
     args = (*_packed(draw, batch, tokens, heads * head_size), heads, sharpness * head_size**-0.5)
-    return Call(self_attention, args, _by_query_blocks, "self_attention")
+    return Call(_never_short, args, _by_query_blocks, "self_attention")
 
 
 def share_attention_call(draw, batch, queries, keys, heads, head_size):
     """A rank's queries over all keys, which lie as they are received: with the tokens outermost."""
     q = _packed(draw, batch, queries, heads * head_size)[0]
     k, v = draw(keys, batch, 2 * heads * head_size).transpose(0, 1).chunk(2, -1)
-    return Call(self_attention, (q, k, v, heads, head_size**-0.5), _by_query_blocks, "self_attention")
+    return Call(_never_short, (q, k, v, heads, head_size**-0.5), _by_query_blocks, "self_attention")
 
 
 def attention_128_call(draw, batch, tokens, heads):
@@ -52,6 +65,15 @@ def sharp_attention_call(draw, batch, tokens, head_size):
     q *= torch.logspace(-4, 4, tokens, device=q.device)[:, None]
     k *= 1e4
     return call
+
+
+def short_attention_call(draw, batch, tokens, heads, kind="plain"):
+    call = {
+        "plain": lambda: self_attention_call(draw, batch, tokens, heads, 64),
+        "sharp": lambda: sharp_attention_call(draw, batch, tokens, 64),
+        "share": lambda: share_attention_call(draw, batch, tokens // 3, tokens, heads, 64),
+    }[kind]()
+    return call._replace(op=_always_short, kernel="short_self_attention")
 
 
 def wide_attention_call(draw, batch, tokens, width=512, sharpness=1.0):
@@ -99,6 +121,9 @@ ODD_CASES = norm_rope_cases.ODD_CASES | by_name(
             for operand in range(3)
         ],
         (guided_attention_call, 4, {"tokens": 130, "heads": 2, "head_size": 40}),
+        (short_attention_call, 1, {"tokens": 5, "heads": 3}),
+        (short_attention_call, 1, {"tokens": 256, "heads": 1, "kind": "sharp"}),
+        (short_attention_call, 2, {"tokens": 210, "heads": 2, "kind": "share"}),
         (wide_attention_call, 3, {"tokens": 100, "width": 264}),
         (wide_attention_call, 1, {"tokens": 300, "sharpness": 30.0}),
         (share_attention_call, 2, {"queries": 70, "keys": 300, "heads": 1, "head_size": 64}),
@@ -116,6 +141,7 @@ def model_cases(side):
             table += [(guided_attention_call, 2, options | {"differing": operand}) for operand in (None, 2)]
     table.append((self_attention_call, 2, {"tokens": side**2 + 333, "heads": 24, "head_size": 64}))  # SD3.5
     table.append((self_attention_call, 2, {"tokens": side**2, "heads": 16, "head_size": 72}))  # PixArt
+    table.append((short_attention_call, 1, {"tokens": (side // 4) ** 2, "heads": 20}))  # SDXL-Turbo
     prompts = {"keys": 300, "spans": [(0, 8), (0, 140)]}
     table.append((padded_attention_call, 2, {"queries": side**2, "heads": 16, "head_size": 72} | prompts))
     table.append((attention_128_call, 1, {"tokens": side**2 + 64, "heads": 30}))  # Z-Image

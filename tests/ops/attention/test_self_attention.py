@@ -52,7 +52,7 @@ def test_each_head_size_fits_and_its_products_overlap(head_size):
     call = attention_cases.self_attention_call(Draw("meta", torch.bfloat16), 1, 64, 2, head_size)
     with compiling_for(90) as kernels, dispatch.launches_diverted(print):
         call()
-    (kernel,) = kernels
+    kernel = kernels[-1]
     assert kernel.metadata.shared <= CARDS[90].shared_memory and not barriers_with_reusable_memory(kernel)
     # Short of registers, ptxas waits after every instruction. The source has four waits for a warpgroup.
     assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") in range(1, 13)
@@ -117,6 +117,16 @@ def test_a_size_that_goes_to_the_library_precompiles_the_kernel():
         with dispatch.launches_diverted(print):
             call()
         assert launch.called
+
+
+@pytest.mark.parametrize(("batch", "tokens", "is_short"), [(1, 256, True), (2, 144, True), (2, 1024, False)])
+def test_few_queries_take_the_short_kernel(batch, tokens, is_short):
+    args = attention_cases.self_attention_call(Draw("meta", torch.float16), batch, tokens, 20, 64).args
+    with compiling_for(90) as kernels:
+        self_attention.self_attention(*args)
+    (kernel,) = kernels
+    assert ("short" in kernel.name) == is_short
+    assert not is_short or (resources(kernel)[1] == 0 and not sums_of_unset_registers(kernel))
 
 
 def test_a_share_of_the_queries_compiles_nothing_and_has_waves_of_its_own():
