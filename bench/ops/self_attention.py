@@ -8,6 +8,7 @@ from compilefast.ops.attention.wide_attention import wide_attention
 from .timing import Calls, random, report
 
 SHAPES = [(4096, 8, 40), (9216, 5, 64), (2304, 10, 64), (576, 20, 64), (4096, 10, 64), (1024, 20, 64)]
+SHAPES += [(144, 20, 64)]  # for the short kernel
 
 
 def calls(tokens: int, heads: int, head_size: int) -> Calls:

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.exhaustive
 
 @pytest.mark.parametrize(
     ("architecture", "model", "count"),
-    [(90, "sd15", 34), (90, "sdxl", 30), (89, "sd15", 25), (89, "sdxl", 22)],
+    [(90, "sd15", 34), (90, "sdxl", 31), (89, "sd15", 25), (89, "sdxl", 22)],
 )
 def test_the_first_image_compiles_so_many_and_other_sizes_none(architecture, model, count):
     with variants_for(architecture) as first, dispatch.launches_diverted(print):
