@@ -21,6 +21,7 @@ from compilefast.engines.accelerator import accelerator_of
 from compilefast.guard.references import References
 from compilefast.pipelines.components import modules_of
 from compilefast.pipelines.stand_in import StandIn
+from compilefast.runtime.collector import garbage_collection_paused
 from compilefast.torch_internals import CHILDREN, is_torch_compiled
 
 _LOCAL = "<compilefast's hook search>"  # no variable can have this name
@@ -120,7 +121,8 @@ def _findings_on(module: nn.Module) -> _Findings:
     if findings is None or not findings.still_hold(module):
         # To keep them takes far longer than to find them, and after a write a new snapshot is likely.
         was_written = findings is not None and findings.references is not None
-        findings = snapshot.notes[_Findings] = _Findings(module, are_kept=not was_written)
+        with garbage_collection_paused():
+            findings = snapshot.notes[_Findings] = _Findings(module, are_kept=not was_written)
     return findings
 
 
