@@ -202,9 +202,6 @@ class Recorder(DispatchMode):
     def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Spec | None) -> Node:
         if result is not None:
             op, args = _canonical(op, args, result)
-        return self._add(op, args, kwargs, result)
-
-    def _add(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Spec | None) -> Node:
         node = self.graph.create_node("call_function", op, args, kwargs)
         found = latest_input_stage(node)
         if found is Stage.CONSTANT and result and math.prod(result.shape) > _LARGEST_CONSTANT:

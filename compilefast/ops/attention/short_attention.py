@@ -6,7 +6,6 @@ Its time is then all latency, and a small plain kernel starts sooner than one th
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,16 +16,7 @@ from compilefast.ops.toolchain import jit, tl
 
 HEAD_SIZE = 64
 MAX_KEYS = 256
-
-
-class Tiles(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-TILES = Tiles(queries=64, keys=128, warps=4, stages=3)
+BLOCK_QUERIES, BLOCK_KEYS = 64, 128
 
 
 @jit
@@ -58,7 +48,7 @@ def _short_self_attention_kernel(
 
 
 def is_faster(heads: int, queries: int, keys: int, multiprocessors: int) -> bool:
-    return keys <= MAX_KEYS and heads * cdiv(queries, 64) <= multiprocessors
+    return keys <= MAX_KEYS and heads * cdiv(queries, BLOCK_QUERIES) <= multiprocessors
 
 
 def launch(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
@@ -66,10 +56,9 @@ def launch(q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
     images, queries, _ = q.shape
     y = q.new_empty(q.shape)
     dispatch.launch(
-        _short_self_attention_kernel, (images * cdiv(queries, TILES.queries) * heads,), q.device,
+        _short_self_attention_kernel, (images * cdiv(queries, BLOCK_QUERIES) * heads,), q.device,
         *as_rows(q, 8, y), *as_rows(k, 8, y), *as_rows(v, 8, y), y,
         queries, k.shape[1], heads, scale * math.log2(math.e),
-        HEAD=HEAD_SIZE, BLOCK_M=TILES.queries, BLOCK_N=TILES.keys,
-        num_warps=TILES.warps, num_stages=TILES.stages,
+        HEAD=HEAD_SIZE, BLOCK_M=BLOCK_QUERIES, BLOCK_N=BLOCK_KEYS, num_warps=4, num_stages=3,
     )  # fmt: skip
     return y

@@ -5,6 +5,8 @@ running sum, a derived weight, is added by each LayerNorm that reads the stream,
 layer that ends it.
 """
 
+from collections.abc import Container
+
 from torch.fx import Graph, Node
 
 from compilefast.graph.nodes import (
@@ -28,8 +30,8 @@ from compilefast.passes.linear.matchers import addends
 
 
 def fuse_gemm_residual(graph: Graph) -> int:
-    streams: set[Node] = set()  # each is `unbiased + carried`
-    chains: dict[Node, list[Node]] = {}  # by a stream's latest value, all that it has carried
+    # Each stream's latest value, which is `unbiased + carried`, with all that it has carried so far.
+    streams: dict[Node, list[Node]] = {}
     matches = 0
     for node in calls_to(graph, aten.add.Tensor):
         for product, stream in addends(node):
@@ -38,11 +40,11 @@ def fuse_gemm_residual(graph: Graph) -> int:
                 and shape(product) == shape(stream)
                 and _can_overwrite(stream, node, streams)
             ):
-                streams.add(result := _accumulate(node, product, stream, streams))
-                chains[result] = [*chains.pop(stream, ()), arguments(result)[1]]
+                result = _accumulate(node, product, stream, streams)
+                streams[result] = [*streams.pop(stream, ()), arguments(result)[1]]
                 matches += 1
                 break
-    for stream, carried in chains.items():
+    for stream, carried in streams.items():
         _sum_at_once(carried)
         _fold_into_last_linear(stream)
     return matches
@@ -55,7 +57,7 @@ def _has_bias_to_carry(node: Node) -> bool:
     return bias is not None and is_static(weight, bias)
 
 
-def _can_overwrite(stream: Node, total: Node, streams: set[Node]) -> bool:
+def _can_overwrite(stream: Node, total: Node, streams: Container[Node]) -> bool:
     """Whether `stream` is this step's own memory, which only earlier LayerNorms have read."""
     others = [user for user in stream.users if user is not total]
     if not others or not all(is_call(user, aten.layer_norm.default) and user < total for user in others):
@@ -66,7 +68,7 @@ def _can_overwrite(stream: Node, total: Node, streams: set[Node]) -> bool:
     return stage(stream) is Stage.STEP and (stream in streams or is_call(owner, aten.linear.default))
 
 
-def _accumulate(total: Node, product: Node, stream: Node, streams: set[Node]) -> Node:
+def _accumulate(total: Node, product: Node, stream: Node, streams: Container[Node]) -> Node:
     x, weight, carried = arguments(product)
     if stream in streams:
         stream, earlier, _ = arguments(stream)

@@ -52,7 +52,8 @@ def test_each_head_size_fits_and_its_products_overlap(head_size):
     call = attention_cases.self_attention_call(Draw("meta", torch.bfloat16), 1, 64, 2, head_size)
     with compiling_for(90) as kernels, dispatch.launches_diverted(print):
         call()
-    kernel = kernels[-1]
+    *short, kernel = kernels
+    assert len(short) == (head_size == 64)
     assert kernel.metadata.shared <= CARDS[90].shared_memory and not barriers_with_reusable_memory(kernel)
     # Short of registers, ptxas waits after every instruction. The source has four waits for a warpgroup.
     assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") in range(1, 13)
